@@ -1,0 +1,47 @@
+"""Translution: attention with its own Q, K and V matrix for every relative offset.
+
+Only the names in `__all__` are stable. They load on first use, so importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from translution.interop.authors import from_authors
+    from translution.mixers.alpha import AlphaTranslution
+    from translution.mixers.full import Translution
+    from translution.mixers.registry import list_mixers
+    from translution.models.create import create_model
+    from translution.models.storage import load, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AlphaTranslution",
+    "Translution",
+    "create_model",
+    "from_authors",
+    "list_mixers",
+    "load",
+    "save",
+]
+
+_HOMES = {
+    "AlphaTranslution": "mixers.alpha",
+    "Translution": "mixers.full",
+    "create_model": "models.create",
+    "from_authors": "interop.authors",
+    "list_mixers": "mixers.registry",
+    "load": "models.storage",
+    "save": "models.storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'translution' has no attribute {name!r}")
+    return getattr(import_module(f"translution.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
