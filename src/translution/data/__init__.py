@@ -1,0 +1,1 @@
+"""Users' images, volumes and text, recognised from a path and served as batches. Start at `loading`."""

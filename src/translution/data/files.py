@@ -1,0 +1,109 @@
+"""Finding users' files, telling their splits by name, and writing files whole."""
+
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import BinaryIO
+
+CACHE_VERSION = 1
+WHOLE = "all"  # the name of the one split of data that names none
+
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+_SYSTEM_FILES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{error}; install it with: pip install 'translution[{extra}]'") from error
+
+
+def listing(folder: str | Path) -> tuple[list[str], list[str]]:
+    """The sorted names of a folder's subfolders and files, without hidden ones and those that systems leave."""
+    folders, files = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
+                continue
+            if entry.is_dir():
+                folders.append(entry.name)
+            elif entry.is_file() or not os.path.exists(entry):  # a broken link is kept, to be named when read
+                files.append(entry.name)
+    return sorted(folders), sorted(files)
+
+
+def walk(folder: str | Path, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The files at any depth, in a fixed order, as paths relative to `folder`. Follows links, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    folders, files = listing(folder)
+    yield from files
+    for name in folders:
+        yield from (f"{name}/{file}" for file in walk(os.path.join(folder, name), above | {real}))
+
+
+def ending(name: str | Path) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def splits_of(names: Sequence[str]) -> list[str | None]:
+    """The split that each name stands for, such as `Valid`, `train_01` or `test set`.
+
+    A longer name (`wiki.train`, `seg_test`) counts only if all the names are of that kind and differ in their splits,
+    so that `the night train` stays a title.
+    """
+    words = [[word for word in re.findall(r"t10k|[^\W\d_]+", name.lower()) if word != "set"] for name in names]
+    found = [next((SPLIT_WORDS[word] for word in reversed(name) if word in SPLIT_WORDS), None) for name in words]
+    if None not in found and len(set(found)) > 1:
+        return found
+    return [split if len(name) == 1 else None for split, name in zip(found, words, strict=True)]
+
+
+def some(names: Sequence[object], shown: int = 3) -> str:
+    """A list short enough for a one-line message."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + more
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "translution")
+    return Path(os.environ.get("TRANSLUTION_CACHE") or default).expanduser()
+
+
+def cached(key: str, write: Callable[[BinaryIO], object]) -> Path:
+    """The cache's file for `key`, written first if it is not there. Processes may race: they write the same bytes."""
+    path = cache_folder() / f"v{CACHE_VERSION}" / key
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                write(file)
+        except OSError as error:
+            raise OSError(f"could not fill the cache {path.parent} (TRANSLUTION_CACHE moves it): {error}") from error
+    return path

@@ -1,0 +1,154 @@
+"""From a path to splits: `open_data` for a new run, `reopen_data` for a trained one."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from translution.data.corpus import read_bins, read_texts
+from translution.data.description import Cut, Description, ImageDescription, TextDescription
+from translution.data.files import SPLIT_WORDS, WHOLE
+from translution.data.folders import read_folders
+from translution.data.idx import read_idx_files
+from translution.data.images import ImageSplit, describe_images
+from translution.data.npz import read_npz
+from translution.data.options import Canvas, DataOptions
+from translution.data.recognise import Format, recognise
+from translution.data.sources import Source
+from translution.data.text import TextSplit
+from translution.data.tokenizers import GPT2, Tokenizer, character_tokenizer, open_tokenizer
+
+Split = ImageSplit | TextSplit
+
+_DEFAULTS = DataOptions()
+_ONLY_FOR = {"images": ("image_size", "channels", "canvas", "centre_crop", "layout"), "text": ("tokenizer", "context")}
+
+
+@dataclass(frozen=True)
+class Data:
+    path: Path
+    description: Description
+    splits: dict[str, Split]
+    notes: list[str]  # for the user: what was held out, skipped or ignored
+
+    def split(self, name: str | None = None) -> Split:
+        """A split by any of its usual names. The default is the validation split, or else the only one."""
+        key = "val" if name is None else SPLIT_WORDS.get(name.lower(), name)
+        if key in self.splits:
+            return self.splits[key]
+        if WHOLE in self.splits or (key == "val" and len(self.splits) == 1):
+            return next(iter(self.splits.values()))
+        raise ValueError(f"{self.path} has no split {name!r}; it has {', '.join(self.splits)}")
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        """Each split's size and a hash of its contents, which moving or copying the files does not change."""
+        return {name: f"{split.size()}, {split.digest()}" for name, split in self.splits.items()}
+
+
+def open_data(path: str | Path, options: DataOptions = _DEFAULTS, *, kind: str | None = None) -> Data:
+    """Opens data to train on, with "train" and "val" among its splits. `kind` demands "images" or "text"."""
+    form, path, kind = _recognised(path, kind)
+    for name in _ONLY_FOR["text" if kind == "images" else "images"]:
+        if getattr(options, name) != getattr(_DEFAULTS, name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}, which holds {kind}")
+    notes: list[str] = []
+    description: Description
+    if kind == "images":
+        sources = _sources(form, path, options.layout, options.skip_bad, notes)
+        description = describe_images(sources[_training_name(path, list(sources))], options)
+        splits = _image_splits(sources, description)
+    else:
+        tokenizer = _tokenizer(form, path, options.tokenizer, notes)
+        description = TextDescription(tokenizer=tokenizer, context=options.context, skip_bad=options.skip_bad)
+        splits = _text_splits(form, path, description, notes)
+    train = splits.pop(_training_name(path, list(splits)))
+    cut = Cut(fraction=options.val_fraction, seed=options.split_seed, digest=train.digest())
+    return _with_validation(path, replace(description, cut=cut), {"train": train, **splits}, notes)
+
+
+def reopen_data(
+    path: str | Path, description: Description, *, canvas: Canvas | None = None, skip_bad: bool = False
+) -> Data:
+    """Opens any data with a run's classes, preprocessing and tokenizer. The run's own data gets the run's cut."""
+    if canvas is not None:
+        if not isinstance(description, ImageDescription) or description.canvas is None:
+            raise ValueError(f"cannot use a {canvas} canvas: the run was trained without --canvas")
+        description = replace(description, canvas=canvas)
+    description = replace(description, skip_bad=skip_bad or description.skip_bad)
+    form, path, _ = _recognised(path, description.kind)
+    notes: list[str] = []
+    if isinstance(description, ImageDescription):
+        splits = _image_splits(_sources(form, path, description.layout, description.skip_bad, notes), description)
+    else:
+        splits = _text_splits(form, path, description, notes)
+    if WHOLE in splits and splits[WHOLE].digest() == description.cut.digest:
+        splits = {"train": splits[WHOLE]}
+    if "train" in splits:
+        return _with_validation(path, description, splits, notes)
+    if WHOLE in splits:
+        notes.append(
+            f"{path} has no splits and differs from the run's training data: using all {splits[WHOLE].size()}."
+        )
+    return Data(path, description, splits, notes)
+
+
+def _recognised(given: str | Path, kind: str | None) -> tuple[Format, Path, str]:
+    form, path = recognise(given, kind)
+    found = "text" if form in ("text", "bin") else "images"
+    if kind not in (None, found):
+        raise ValueError(f"{path} was taken for {found}, but the model reads {kind}")
+    return form, path, found
+
+
+def _training_name(path: Path, names: list[str]) -> str:
+    if WHOLE not in names and "train" not in names:
+        raise ValueError(f"{path} has no training split, only {', '.join(names)}")
+    return WHOLE if WHOLE in names else "train"
+
+
+def _sources(form: Format, path: Path, layout: str | None, skip_bad: bool, notes: list[str]) -> dict[str, Source]:
+    if form == "folders":
+        return read_folders(path, skip_bad, notes)
+    return read_idx_files(path, layout) if form == "idx" else read_npz(path, layout, notes)
+
+
+def _image_splits(sources: dict[str, Source], description: ImageDescription) -> dict[str, Split]:
+    splits = {name: ImageSplit(source, description) for name, source in sources.items()}
+    for split in splits.values():
+        split.check()
+    return {**splits}
+
+
+def _text_splits(form: Format, path: Path, description: TextDescription, notes: list[str]) -> dict[str, Split]:
+    tokenizer = description.tokenizer
+    spans = (
+        read_bins(path, tokenizer, notes) if form == "bin" else read_texts(path, tokenizer, description.skip_bad, notes)
+    )
+    return {name: TextSplit(parts, description) for name, parts in spans.items()}
+
+
+def _tokenizer(form: Format, path: Path, name: str | None, notes: list[str]) -> Tokenizer:
+    if name is not None or form == "text":
+        return open_tokenizer(name or "bytes")
+    folder = path if path.is_dir() else path.parent
+    if (file := folder / "tokenizer.json").is_file():
+        tokenizer, origin = open_tokenizer(str(file)), str(file)
+    elif (file := folder / "meta.pkl").is_file():
+        tokenizer, origin = character_tokenizer(file), f"the characters in {file}"
+    else:
+        tokenizer, origin = open_tokenizer(GPT2), "GPT-2's tokenizer"
+    notes.append(f"Reading the ids in {path} with {origin}; --tokenizer names another.")
+    return tokenizer
+
+
+def _with_validation(path: Path, description: Description, splits: dict[str, Split], notes: list[str]) -> Data:
+    if "val" not in splits:
+        whole = splits["train"]
+        train, val = whole.cut(description.cut)
+        splits = {**splits, "train": train, "val": val}
+        notes.append(
+            f"{path} has no validation split: held out {val.size()} of its {whole.size()}, "
+            f"with seed {description.cut.seed}."
+        )
+    for split in splits.values():
+        split.description = description  # type: ignore[assignment]  # of the same kind, now with its cut
+    return Data(path, description, dict(sorted(splits.items(), key=lambda item: item[0] == "test")), notes)

@@ -1,0 +1,80 @@
+"""What a user can choose about data. Imports neither torch nor numpy, so that `--help` stays quick."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Canvas = Literal["static", "dynamic"]
+
+MAX_EXAMPLE_VALUES = 2**28  # a 512³ volume is half of this
+LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How files become examples."""
+
+    image_size: tuple[int, ...] | None = None
+    """The model's input size: one number, or one per axis. Default: the data's own, up to 224. With --canvas, the
+    canvas's size, by default three times the image's."""
+    channels: int | None = None
+    """1 for grey or 3 for colour. Default: the data's own."""
+    canvas: Canvas | None = None
+    """Put each image on a larger black canvas: in the centre (static) or anywhere (dynamic)."""
+    centre_crop: float = 1.0
+    """The fraction of each side kept when there is no random crop. ImageNet recipes use 0.875."""
+    layout: str | None = None
+    """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW. Default: told from the shape."""
+    context: int = 160
+    """Tokens in a window of text."""
+    tokenizer: str | None = None
+    """'bytes', a Hugging Face name, a tokenizer.json, or 'ids:N' for .bin files of N ids. Default: bytes for text,
+    GPT-2's for .bin files."""
+    val_fraction: float = 0.1
+    """The part of the training data held out when there is no validation split."""
+    split_seed: int = 0
+    """The seed of that cut."""
+    skip_bad: bool = False
+    """Read every image or text file first, and leave out those that fail."""
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None:
+            size = (self.image_size,) if isinstance(self.image_size, int) else tuple(self.image_size)
+            if not 1 <= len(size) <= 3 or not all(isinstance(side, int) and side > 0 for side in size):
+                raise ValueError(f"image_size must be one to three positive integers, got {self.image_size!r}")
+            object.__setattr__(self, "image_size", size)
+        if self.channels is not None and self.channels < 1:
+            raise ValueError(f"channels must be positive, got {self.channels}")
+        if self.canvas not in (None, "static", "dynamic"):
+            raise ValueError(f"canvas must be 'static' or 'dynamic', got {self.canvas!r}")
+        if not 0 < self.centre_crop <= 1:
+            raise ValueError(f"centre_crop must be above 0 and at most 1, got {self.centre_crop}")
+        if self.layout not in (None, *LAYOUTS):
+            raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, got {self.layout!r}")
+        if self.context < 1:
+            raise ValueError(f"context must be positive, got {self.context}")
+        if not 0 < self.val_fraction < 1:
+            raise ValueError(f"val_fraction must be between 0 and 1, got {self.val_fraction}")
+        if not 0 <= self.split_seed < 2**32:
+            raise ValueError(f"split_seed must be from 0 to {2**32 - 1}, got {self.split_seed}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augment:
+    """Random changes to training images. The paper uses all five on ImageNet, with mixup 0.8 and cutmix 1.0."""
+
+    crop: bool = False
+    """Crop 8% to 100% of the image at a random aspect ratio, then resize."""
+    flip: bool = False
+    """Mirror half of the images left to right."""
+    rand_augment: bool = False
+    """Apply RandAugment: two operations of magnitude 9."""
+    mixup: float = 0.0
+    """MixUp's alpha; 0 is off."""
+    cutmix: float = 0.0
+    """CutMix's alpha; 0 is off. With both on, each batch gets one of the two."""
+
+    def __post_init__(self) -> None:
+        for name in ("mixup", "cutmix"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be 0 or more, got {getattr(self, name)}")

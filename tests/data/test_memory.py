@@ -1,0 +1,67 @@
+"""Peak memory must not follow the size of the data. Run with -s to see the figures."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tokenizers
+from PIL import Image
+
+PROGRAM = """
+import sys
+from translution.data.batches import TrainBatches
+from translution.data.loading import open_data
+from translution.data.options import DataOptions
+
+data = open_data(sys.argv[1], DataOptions(tokenizer=sys.argv[2] or None))
+for batch in TrainBatches(data.split("train"), batch_size=64, seed=0).stream(0, 50):
+    pass
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+LINE = "the quick brown fox jumps over the lazy dog, again and again too\n"  # 65 bytes
+
+
+def text(folder, scale):
+    (folder / "a.txt").write_text(LINE * 300_000 * scale)
+    return folder / "a.txt", ""
+
+
+def tokenised_text(folder, scale):
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([LINE] * 2, 300, show_progress=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "a.txt").write_text(LINE * 20_000 * scale)
+    return folder / "a.txt", folder
+
+
+def token_file(folder, scale):
+    np.tile(np.arange(50_000, dtype="<u2"), 200 * scale).tofile(folder / "train.bin")
+    return folder, "ids:50000"
+
+
+def arrays(folder, scale):
+    np.savez_compressed(folder / "a.npz", x=np.ones((5000 * scale, 64, 64), np.uint8), y=np.arange(5000 * scale) % 2)
+    return folder, ""
+
+
+def images(folder, scale):
+    for name in "ab":
+        (folder / name).mkdir()
+        Image.new("RGB", (64, 64), "red").save(folder / name / "0.jpg")
+        for index in range(1, 1000 * scale):
+            os.link(folder / name / "0.jpg", folder / name / f"{index}.jpg")
+    return folder, ""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("write", [text, tokenised_text, token_file, arrays, images])
+def test_peak_memory_is_flat_when_the_data_grows_tenfold(tmp_path, write):
+    peaks = []
+    for scale in (1, 10):
+        (folder := tmp_path / str(scale)).mkdir()
+        peaks.append(int(subprocess.check_output([sys.executable, "-c", PROGRAM, *write(folder, scale)])) / 1024)
+    print(f"\n{write.__name__}: {peaks[0]:.0f} MiB, then {peaks[1]:.0f} MiB")
+    assert peaks[1] < peaks[0] + 10

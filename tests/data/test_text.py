@@ -1,0 +1,228 @@
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from translution.data import corpus
+from translution.data.batches import TrainBatches
+from translution.data.loading import open_data, reopen_data
+from translution.data.options import DataOptions
+from translution.data.tokenizers import Bytes, open_tokenizer
+
+TEXT = "Größe und Maß.\n日本語の文 🙂\n\nthe quick brown fox, the lazy dog\n" * 4
+
+
+def ids(split):
+    inputs, targets = split.examples(range(len(split)))
+    return [inputs[0, 0].item(), *targets[targets >= 0].tolist()]
+
+
+def whole(path, **options):
+    """The ids of all the text at a path, with no cut."""
+    (other := path.parent / "other.txt").write_text("the dog the fox " * 4)
+    return ids(reopen_data(path, open_data(other, DataOptions(**options)).description).split())
+
+
+@pytest.fixture(scope="module")
+def bpe(tmp_path_factory):
+    """A byte-level BPE, saved with the truncation and padding that many tokenizer files have."""
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([TEXT[25:]], 280, special_tokens=["<|endoftext|>"], show_progress=False)
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=64)
+    path = tmp_path_factory.mktemp("bpe") / "tokenizer.json"
+    tokenizer.save(str(path))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return str(path), tokenizer
+
+
+@pytest.mark.parametrize("context", [1, 7, len(TEXT.encode()) - 1, 1000])
+def test_evaluation_scores_every_token_once(tmp_path, context):
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    assert bytes(whole(tmp_path / "a.txt", context=context)) == TEXT.encode()
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_bom_and_line_endings_change_nothing(tmp_path, monkeypatch, newline):
+    monkeypatch.setattr(corpus, "_PIECE", 5)
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8-sig", newline=newline)
+    assert bytes(whole(tmp_path / "a.txt")) == TEXT.encode()
+
+
+def test_the_c_locale_changes_nothing(tmp_path):
+    (tmp_path / "clean.txt").write_text(TEXT, "utf-8")
+    (tmp_path / "windows.txt").write_text(TEXT, "utf-8-sig", newline="\r\n")
+    code = "import sys, translution.data.loading as m; print(m.open_data(sys.argv[1]).fingerprint)"
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "windows.txt"], env=os.environ | locale)
+    assert printed.decode().strip() == str(open_data(tmp_path / "clean.txt").fingerprint)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b"\xef\xbb\xbf\r\n", "empty"),
+        (b"a", "too short"),
+        (b"abc", "too short"),
+        ("one\ntwo\ncafé au lait".encode("cp1252"), "line 3 holds the byte 0xe9"),
+        ("some text".encode("utf-16"), "save it as UTF-8"),
+        ("some text".encode("utf-16-le"), "save it as UTF-8"),
+        ("some text 語".encode()[:-1], "not UTF-8"),
+    ],
+)
+def test_bad_text_is_named(tmp_path, refused, content, cause):
+    (tmp_path / "bad.txt").write_bytes(content)
+    refused(lambda: open_data(tmp_path / "bad.txt"), "bad.txt", cause)
+
+
+def test_a_folder_is_one_corpus(tmp_path):
+    root = tmp_path / "my books"
+    (root / "часть 2").mkdir(parents=True)
+    files = {"A.TXT": "one", "the night train.txt": "two\n", "часть 2/b.md": "three", ".hidden.txt": "no", "x.pdf": ""}
+    for name, text in files.items():
+        (root / name).write_text(text)
+    assert bytes(whole(root)) == b"one\ntwo\nthree"
+    assert "x.pdf" in open_data(root).notes[0]
+
+
+def test_skipped_text_files_are_counted(tmp_path, refused):
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    (tmp_path / "b.txt").touch()
+    refused(lambda: open_data(tmp_path), "b.txt", "empty")
+    assert "Skipped 1" in open_data(tmp_path, DataOptions(skip_bad=True)).notes[0]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.txt", "valid.txt", "test.txt"),
+        ("wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens"),
+        ("Train/a.txt", "dev/a.txt", "TEST/deep/a.txt"),
+    ],
+)
+def test_splits_are_told_by_name(tmp_path, names):
+    for name in (*names, "README.md"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    data = open_data(tmp_path)
+    assert tuple(bytes(ids(data.split(name))).decode() for name in ("train", "validation", "test")) == names
+
+
+def test_the_cut_is_one_seeded_passage_that_training_never_sees(tmp_path):
+    np.arange(1, 201, dtype="<u2").tofile(tmp_path / "corpus.bin")
+    options = DataOptions(tokenizer="ids:201", context=4)
+    data = open_data(tmp_path / "corpus.bin", options)
+    held = ids(data.split("val"))
+    assert held == list(range(100, 120))
+    inputs, targets = TrainBatches(data.split("train"), batch_size=1500, seed=0).get(0)
+    assert {*inputs.flatten().tolist(), *targets.flatten().tolist()} == set(range(1, 201)) - set(held)
+    assert (inputs[:, 1:] == targets[:, :-1]).all()
+    assert ids(reopen_data(tmp_path / "corpus.bin", replace(data.description, context=9)).split()) == held
+    assert ids(open_data(tmp_path / "corpus.bin", replace(options, split_seed=1)).split()) != held
+
+
+def test_an_edited_file_is_not_served_from_the_cache(tmp_path):
+    (file := tmp_path / "a.txt").write_text("first text")
+    before, stat = open_data(file).fingerprint, file.stat()
+    file.write_text("other text")
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert open_data(file).fingerprint != before
+    assert bytes(whole(file)) == b"other text"
+
+
+def test_tokenising_in_pieces_equals_tokenising_whole(tmp_path, monkeypatch, bpe):
+    monkeypatch.setattr(corpus, "_PIECE", 23)
+    (root := tmp_path / "corpus").mkdir()
+    (root / "a.txt").write_text(TEXT * 3, "utf-8")
+    (root / "b.txt").write_text("the fox")
+    assert whole(root, tokenizer=bpe[0]) == bpe[1].encode(TEXT * 3 + "<|endoftext|>the fox").ids
+
+
+def test_a_tokenizer_by_name(monkeypatch, bpe, refused):
+    class Hub:
+        from_str = tokenizers.Tokenizer.from_str
+
+        def from_pretrained(name):
+            if name != "someone/model":
+                raise RuntimeError("404 Client Error\nand a page of advice")
+            return bpe[1]
+
+    monkeypatch.setattr(tokenizers, "Tokenizer", Hub)
+    assert open_tokenizer("someone/model").encode(TEXT) == bpe[1].encode(TEXT).ids
+    refused(lambda: open_tokenizer("someone/typo"), "someone/typo", "404")
+
+
+def test_bad_tokenizer_files_are_named(tmp_path, refused):
+    refused(lambda: open_tokenizer(str(tmp_path / "missing.json")), "missing.json")
+    (tmp_path / "tokenizer.json").write_text('{"model": ')
+    refused(lambda: open_tokenizer(str(tmp_path)), "tokenizer.json", "not a Hugging Face")
+    refused(lambda: open_tokenizer("ids:many"), "ids:many")
+
+
+@settings(max_examples=40)
+@given(text=st.text(max_size=20))
+def test_streaming_yields_whole_characters(bpe, text):
+    for tokenizer in (Bytes(), open_tokenizer(bpe[0])):
+        assert "".join(tokenizer.stream(tokenizer.encode(text), after=tokenizer.encode("語"))) == text
+
+
+def test_streaming_keeps_the_space_after_the_prompt():
+    assert list(open_tokenizer("ids:9").stream([3, 4], after=[1])) == [" 3", " 4"]
+
+
+def test_id_70000_is_kept(tmp_path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"the": 1, "dog": 2, "fox": 70_000}, "the"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(name := str(tmp_path / "words.json"))
+    (tmp_path / "a.txt").write_text("the fox dog")
+    np.array([1, 70_000, 2], "<u4").tofile(tmp_path / "a.bin")
+    assert whole(tmp_path / "a.txt", tokenizer=name) == whole(tmp_path / "a.bin", tokenizer=name) == [1, 70_000, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (bytes(101), "101 bytes"),
+        (np.array([1, 2, 300, 4], "<u2").tobytes(), "id 300 at position 2"),
+        (np.arange(100, dtype="<u4").tobytes(), "wider"),
+    ],
+    ids=["empty", "odd", "past", "wide"],
+)
+def test_bad_token_files_are_named(tmp_path, refused, content, cause):
+    np.arange(50, dtype="<u2").tofile(tmp_path / "train.bin")
+    (tmp_path / "val.bin").write_bytes(content)
+    refused(lambda: open_data(tmp_path, DataOptions(tokenizer="ids:300")), "val.bin", cause)
+
+
+def test_nanogpt_characters(tmp_path, refused):
+    np.array([0, 1, 2] * 9, "<u2").tofile(tmp_path / "train.bin")
+    np.array([2, 1, 0, 3], "<u2").tofile(tmp_path / "val.bin")
+    (tmp_path / "input.txt").write_text("the source of the two")
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 4, "stoi": {"\n": 0, " ": 1, "a": 2, "é": 3}}))
+    for path in (tmp_path, tmp_path / "train.bin"):
+        data = open_data(path)
+        tokenizer = data.description.tokenizer
+        assert tokenizer.decode(ids(data.split("val"))) == "a \né"
+    assert tokenizer.encode("a  \n\né") == [2, 1, 1, 0, 0, 3]
+    refused(lambda: tokenizer.encode("z"), "cannot encode")
+
+
+def test_a_pickle_cannot_run_code(tmp_path, refused):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    np.arange(9, dtype="<u2").tofile(tmp_path / "train.bin")
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"stoi": MakesFolder()}))
+    refused(lambda: open_data(tmp_path), "meta.pkl", "never loaded")
+    assert not (tmp_path / "ran").exists()
