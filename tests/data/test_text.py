@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -51,9 +52,9 @@ def test_evaluation_scores_every_token_once(tmp_path, context):
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_bom_and_line_endings_change_nothing(tmp_path, monkeypatch, newline):
+def test_bom_line_endings_and_decomposed_accents_change_nothing(tmp_path, monkeypatch, newline):
     monkeypatch.setattr(corpus, "_PIECE", 5)
-    (tmp_path / "a.txt").write_text(TEXT, "utf-8-sig", newline=newline)
+    (tmp_path / "a.txt").write_text(unicodedata.normalize("NFD", TEXT), "utf-8-sig", newline=newline)
     assert bytes(whole(tmp_path / "a.txt")) == TEXT.encode()
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -69,7 +70,7 @@ def _by_split(root: Path, names: Sequence[str], notes: list[str]) -> dict[str, l
 
 
 def pieces(path: Path) -> Iterator[str]:
-    """A UTF-8 file's text without its BOM and with \\n for every line ending, cut between words."""
+    """A UTF-8 file's text without its BOM, with \\n for every line ending and composed accents, cut between words."""
     rest, line, blank = "", 1, True
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         while block := file.read(_PIECE):
@@ -81,14 +82,14 @@ def pieces(path: Path) -> Iterator[str]:
                 )
             line += block.count("\n")
             blank = blank and block.isspace()
-            gap = _LAST_GAP.match(block)
-            cut = gap.end() if gap else len(block)
-            yield rest + block[:cut]
-            rest = block[cut:]
+            text = unicodedata.normalize("NFC", rest + block)
+            gap = _LAST_GAP.match(text)
+            cut = gap.end() if gap else -1  # the last letter waits, since its accent may follow
+            yield text[:cut]
+            rest = text[cut:]
     if blank:
         raise ValueError(f"{path} is empty")
-    if rest:
-        yield rest
+    yield rest
 
 
 def _readable(files: Sequence[Path], notes: list[str]) -> list[Path]:
