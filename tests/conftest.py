@@ -20,3 +20,10 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the folder of outside data, shared/, beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRANSLUTION_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

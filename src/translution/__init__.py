@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from translution.mixers.full import Translution
     from translution.mixers.registry import list_mixers
     from translution.models.create import create_model
+    from translution.models.resize import resize
     from translution.models.storage import load, save
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "from_authors",
     "list_mixers",
     "load",
+    "resize",
     "save",
 ]
 
@@ -33,6 +35,7 @@ _HOMES = {
     "from_authors": "interop.authors",
     "list_mixers": "mixers.registry",
     "load": "models.storage",
+    "resize": "models.resize",
     "save": "models.storage",
 }
 

@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.18)
+project(translution LANGUAGES NONE)
+
+option(TRANSLUTION_SANITIZE "Build the kernels with AddressSanitizer" OFF)
+
+# Without a compiler that has GNU vector types, the package installs with its portable back end alone.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "No GCC or Clang found: translution will use its slower, portable back end")
+  return()
+endif()
+
+find_package(Threads REQUIRED)
+# GCC's OpenMP runtime is the one that PyTorch loads on Linux, so the two share their threads.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
+  find_package(OpenMP)
+endif()
+
+function(add_kernels name)
+  add_library(${name} MODULE csrc/kernels.cpp)
+  set_target_properties(${name} PROPERTIES PREFIX "lib" SUFFIX ".so" CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
+  target_compile_options(${name} PRIVATE -O2 -Wall -Wextra -ffp-contract=fast -ftree-vectorize ${ARGN})
+  target_link_libraries(${name} PRIVATE Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  if(TRANSLUTION_SANITIZE)
+    target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=address)
+    target_link_options(${name} PRIVATE -fsanitize=address)
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION translution/kernels)
+endfunction()
+
+add_kernels(baseline)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)
+if(TARGETS_X86_64)
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx2 -mfma)
+endif()

@@ -1,0 +1,39 @@
+// The arguments of every kernel. ops/native.py mirrors these structs field for field.
+#pragma once
+
+#include "simd.h"
+
+// Stands for the pairs (query + t, key + t), t < length, which all use one row.
+struct Run {
+  Index row, query, key, length;
+};
+
+// The queries or the keys. Any pointer may be null, where a kernel has no such operand.
+struct Side {
+  Index tokens;
+  const void* x;      // (batch, tokens, width): width_in with a table, else width_out
+  const void* table;  // (rows, width_in, width_out)
+  void* sums;         // like x. Only the span of tokens that the runs touch is written.
+  void* table_grad;   // like table. All of it is written.
+};
+
+struct Call {
+  Index batch, heads, rows, width_in, width_out, threads, run_count;
+  const Run* runs;  // sorted by row
+  Side queries, keys;
+  const void* pairs_in;  // (batch, heads, queries, keys)
+  void* pairs_out;       // likewise. Only the pairs in the runs are written.
+
+  Index width(const Side& side) const { return side.table ? width_in : width_out; }
+
+  bool valid() const {
+    if (batch < 1 || heads < 1 || width_in < 1 || width_out < 1 || width_out % heads || threads < 1) return false;
+    for (Index i = 0; i < run_count; ++i) {
+      const Run& run = runs[i];
+      if (run.row < (i ? runs[i - 1].row : 0) || run.row >= rows || run.length < 1) return false;
+      if (run.query < 0 || run.query > queries.tokens - run.length) return false;
+      if (run.key < 0 || run.key > keys.tokens - run.length) return false;
+    }
+    return true;
+  }
+};

@@ -1,0 +1,33 @@
+// The C interface. This file is compiled into one library per instruction set, and knows nothing of Python or PyTorch.
+#include "primitives.h"
+#include "schedule.h"
+
+enum Status { kDone, kInvalid, kOutOfResources };
+
+template <class Kernel>
+static int run(const Call* call, int element_bytes) {
+  if (!call->valid() || (element_bytes != 4 && element_bytes != 8)) return kInvalid;
+  try {
+    element_bytes == 4 ? run_call<float, Kernel>(*call) : run_call<double, Kernel>(*call);
+  } catch (const std::exception&) {
+    return kOutOfResources;
+  }
+  return kDone;
+}
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT int scores_forward(const Call* call, int bytes) { return run<ScoresForward>(call, bytes); }
+EXPORT int scores_backward(const Call* call, int bytes) { return run<ScoresBackward>(call, bytes); }
+EXPORT int values_forward(const Call* call, int bytes) { return run<ValuesForward>(call, bytes); }
+EXPORT int values_backward(const Call* call, int bytes) { return run<ValuesBackward>(call, bytes); }
+
+// The widest instruction set that this processor runs: 0 for the baseline, 1 for AVX2, 2 for AVX-512.
+EXPORT int processor_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
+#else
+  return 0;
+#endif
+}

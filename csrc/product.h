@@ -1,0 +1,52 @@
+// The one matrix product behind every kernel. The left operand fills the vector lanes and the right one is broadcast
+// an entry at a time, so a table is read where it lies, straight or transposed, at any width.
+#pragma once
+
+#include "simd.h"
+
+template <class T>
+struct Matrix {
+  const T* data;
+  Index step_stride, column_stride;
+  const T* ahead;  // as many entries as the product reads here are prefetched from there
+};
+
+template <class T, int V, int N, class Left, class Emit>
+INLINE void product_block(Left left, Matrix<T> right, Index steps, Index column, Emit emit) {
+  Vec<T> sums[N][V] = {};
+  const T* entries = right.data + column * right.column_stride;
+  const T* ahead = right.ahead + column * steps;
+  for (Index step = 0; step < steps; ++step, entries += right.step_stride, ahead += N) {
+    const T* line = left(step);
+    Vec<T> vectors[V];
+    UNROLL for (int v = 0; v < V; ++v) vectors[v] = load(line + v * kLanes<T>);
+    __builtin_prefetch(ahead, 0, 2);
+    UNROLL for (int n = 0; n < N; ++n) {
+      const T entry = entries[n * right.column_stride];
+      UNROLL for (int v = 0; v < V; ++v) sums[n][v] += vectors[v] * entry;
+    }
+  }
+  UNROLL for (int n = 0; n < N; ++n) {
+    UNROLL for (int v = 0; v < V; ++v) emit(column + n, v, sums[n][v]);
+  }
+}
+
+// Calls emit(column, v, Σ_step left(step)[v] · right[step][column]) for V vectors and all columns in [first, last).
+template <class T, int V, class Left, class Emit>
+INLINE void product(Left left, Matrix<T> right, Index steps, Index first, Index last, Emit emit) {
+  for (; first + kColumns <= last; first += kColumns) product_block<T, V, kColumns>(left, right, steps, first, emit);
+  if (first + kColumns / 2 <= last) {
+    product_block<T, V, kColumns / 2>(left, right, steps, first, emit);
+    first += kColumns / 2;
+  }
+  for (; first < last; ++first) product_block<T, V, 1>(left, right, steps, first, emit);
+}
+
+// Calls body with the number of vectors that `lanes` fill, up to kVectors, as a constant.
+template <class T, class Body>
+INLINE void with_vectors(Index lanes, Body body) {
+  static_assert(kVectors == 3);
+  if (lanes > 2 * kLanes<T>) body(std::integral_constant<int, 3>{});
+  else if (lanes > kLanes<T>) body(std::integral_constant<int, 2>{});
+  else body(std::integral_constant<int, 1>{});
+}

@@ -1,0 +1,89 @@
+// Shares a call's rows among threads, and walks its samples in blocks that stay in cache.
+#pragma once
+
+#include <deque>
+
+#include "worker.h"
+
+// Consecutive runs for each thread, of about equal cost. A row is never split, so one thread owns its gradient.
+inline std::vector<Index> partition(const Call& call) {
+  constexpr double kRowCost = 24, kWorthAThread = 5e5;  // in lanes; in multiply-adds
+  std::vector<double> cost(call.run_count + 1);
+  auto starts_row = [&](Index i) { return i == 0 || call.runs[i].row != call.runs[i - 1].row; };
+  for (Index i = 0; i < call.run_count; ++i) {
+    cost[i + 1] = cost[i] + double(call.runs[i].length) * call.batch + (starts_row(i) ? kRowCost : 0);
+  }
+  const double total = cost.back();
+  const Index parts = std::clamp<double>(total * call.width_in * call.width_out / kWorthAThread, 1, call.threads);
+  std::vector<Index> cuts{0};
+  for (Index i = 1; i < call.run_count && Index(cuts.size()) < parts; ++i) {
+    if (starts_row(i) && cost[i] >= total * cuts.size() / parts) cuts.push_back(i);
+  }
+  cuts.push_back(call.run_count);
+  return cuts;
+}
+
+template <class T>
+void clear_unused_rows(const Call& call, const Side& side) {
+  if (!side.table_grad) return;
+  const Index size = call.width_in * call.width_out;
+  prefer_huge_pages(side.table_grad, call.rows * size * sizeof(T));
+  for (Index i = 0, next = 0; i <= call.run_count; ++i) {
+    const Index row = i < call.run_count ? call.runs[i].row : call.rows;
+    if (row > next) clear(static_cast<T*>(side.table_grad) + next * size, (row - next) * size);
+    next = row + 1;
+  }
+}
+
+template <class T, class Kernel>
+void run_panels(const Call& call, Worker<T>& w, const Block& block, const Run* begin, const Run* end) {
+  const Index plane = call.queries.tokens * call.keys.tokens;
+  PanelCutter<T> cutter(call, block, begin, end);
+  for (bool new_row = true; !cutter.done();) {
+    cutter.cut(w.panel);
+    if (new_row) w.queries.begin_row(block.first_sample == 0), w.keys.begin_row(block.first_sample == 0);
+    if (call.pairs_in) w.panel.read_pairs(static_cast<const T*>(call.pairs_in), plane, call.heads, w.pairs_in.get());
+    if (call.queries.x) w.queries.gather();
+    w.keys.gather();
+    with_vectors<T>(w.panel.lanes, [&](auto vectors) { Kernel::template run<T, vectors()>(w); });
+    if (call.pairs_out) w.panel.write_pairs(w.pairs_out.get(), call.heads, static_cast<T*>(call.pairs_out), plane);
+    new_row = cutter.done() || w.panel.row_ahead != w.panel.row;
+    if (new_row) w.queries.end_row(), w.keys.end_row();
+  }
+}
+
+template <class T, class Kernel>
+void run_call(const Call& call) {
+  clear_unused_rows<T>(call, call.queries);
+  clear_unused_rows<T>(call, call.keys);
+  if (!call.run_count) return;
+
+  Index low[2] = {call.queries.tokens, call.keys.tokens}, high[2] = {0, 0};
+  for (const Run* run = call.runs; run != call.runs + call.run_count; ++run) {
+    for (auto [role, token] : {std::pair{kQueries, run->query}, std::pair{kKeys, run->key}}) {
+      low[role] = std::min(low[role], token);
+      high[role] = std::max(high[role], token + run->length);
+    }
+  }
+  // Narrow tables stay in cache, so small blocks keep the tokens there too. Wide ones are read again for each block.
+  // The last block takes the remainder.
+  const Index size = call.width_in * call.width_out <= 64 * 64 ? 16 : 64;
+  const Index blocks = std::max<Index>(call.batch / size, 1), last_size = call.batch - (blocks - 1) * size;
+
+  const std::vector<Index> cuts = partition(call);
+  const Index parts = cuts.size() - 1;
+  Staging<T> queries(call, call.queries, low[kQueries], high[kQueries] - low[kQueries], last_size, parts);
+  Staging<T> keys(call, call.keys, low[kKeys], high[kKeys] - low[kKeys], last_size, parts);
+  std::deque<Worker<T>> workers;
+  for (Index part = 0; part < parts; ++part) workers.emplace_back(call, queries, keys, part);
+
+  for (Index index = 0; index < blocks; ++index) {
+    const Block block{index * size, index + 1 < blocks ? size : last_size, {low[kQueries], low[kKeys]}};
+    queries.begin(block), keys.begin(block);
+    in_parallel(parts, [&](Index part) { queries.stage(part), keys.stage(part); });
+    in_parallel(parts, [&](Index part) {
+      run_panels<T, Kernel>(call, workers[part], block, call.runs + cuts[part], call.runs + cuts[part + 1]);
+    });
+    in_parallel(parts, [&](Index part) { queries.finish(part), keys.finish(part); });
+  }
+}

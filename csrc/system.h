@@ -1,0 +1,77 @@
+// Memory and threads.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <thread>
+#include <vector>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+#if defined(__SSE__)
+#include <xmmintrin.h>
+#endif
+
+#include "simd.h"
+
+// Touching a fresh table gradient 4 KiB at a time costs as much as computing it at a small batch.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index huge = Index{2} << 20;
+  const Index address = reinterpret_cast<std::intptr_t>(data);
+  const Index start = round_up(address, huge), stop = (address + bytes) / huge * huge;
+  if (stop > start) madvise(reinterpret_cast<void*>(start), stop - start, MADV_HUGEPAGE);
+#endif
+}
+
+template <class T> INLINE void clear(T* data, Index count) { std::memset(data, 0, count * sizeof(T)); }
+
+// Uninitialised memory that starts on a cache line.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(Index count) : data_(static_cast<T*>(operator new(count * sizeof(T), std::align_val_t{64}))) {
+    prefer_huge_pages(data_.get(), count * sizeof(T));
+  }
+  T* get() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(T* data) const { operator delete(data, std::align_val_t{64}); }
+  };
+  std::unique_ptr<T, Free> data_;
+};
+
+// Softmax weights can be subnormal, and some x86 cores take a hundred times longer over those.
+struct FlushSubnormals {
+#if defined(__SSE__)
+  const unsigned saved = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved); }
+#endif
+};
+
+// Runs task(0) to task(parts - 1) at once. Tasks must not throw. OpenMP lends the threads that PyTorch has spinning.
+template <class Task>
+void in_parallel(Index parts, Task task) {
+  auto run = [&](Index part) {
+    [[maybe_unused]] FlushSubnormals flush;
+    task(part);
+  };
+  if (parts == 1) return run(0);
+#if defined(_OPENMP)
+#pragma omp parallel for schedule(static, 1) num_threads(parts)
+  for (Index part = 0; part < parts; ++part) run(part);
+#else
+  struct Threads : std::vector<std::thread> {
+    ~Threads() {
+      for (auto& thread : *this) thread.join();
+    }
+  } threads;
+  for (Index part = 1; part < parts; ++part) threads.emplace_back(run, part);
+  run(0);
+#endif
+}

@@ -1,0 +1,7 @@
+"""Which pairs of tokens attend, and which table row each pair uses."""
+
+from translution.geometry.blocks import query_blocks
+from translution.geometry.plan import FarRow, Plan, Workload, plan_pairs
+from translution.geometry.rules import Geometry, Window, as_grid
+
+__all__ = ["FarRow", "Geometry", "Plan", "Window", "Workload", "as_grid", "plan_pairs", "query_blocks"]

@@ -1,0 +1,44 @@
+"""Cuts a long input into blocks of queries, each with only the keys that it can reach."""
+
+import math
+
+from translution.geometry.rules import Geometry, Span, Window
+
+WHOLE_TOKENS = 1024  # up to here one block serves, unless max_distance makes most pairs idle
+BLOCK_PAIRS = 2**21
+SMALLEST_BLOCK, LARGEST_BLOCK = 128, 512
+
+
+def query_blocks(geometry: Geometry, window: Window) -> list[Window]:
+    """Splits a window that has one span of keys."""
+    (start, stop), keys = window.queries, window.shape[1]
+    reach = geometry.axes[0].max_distance
+    if reach is not None and keys > 2 * (size := max(2 * SMALLEST_BLOCK, 2 * reach * math.prod(window.grid[1:]))):
+        size = min(size, LARGEST_BLOCK)
+    elif keys > WHOLE_TOKENS:
+        size = min(max(BLOCK_PAIRS // keys, SMALLEST_BLOCK), LARGEST_BLOCK)
+    else:
+        return [window]
+    first = max(start, int(geometry.class_token))
+    blocks = [window._replace(queries=(0, 1))] if start < first else []
+    for low in range(first, stop, size):
+        queries = low, min(low + size, stop)
+        blocks.append(Window(window.grid, queries, _reachable(geometry, window, queries)))
+    return blocks
+
+
+def _reachable(geometry: Geometry, window: Window, queries: Span) -> tuple[Span, ...]:
+    """Bounds the keys along the first axis, the only one along which tokens are consecutive."""
+    axis, first, (low, high) = geometry.axes[0], int(geometry.class_token), window.keys[0]
+    if geometry.causal:
+        high = min(high, queries[1])
+    if axis.max_distance is None:
+        return ((low, high),)
+    line, tokens = math.prod(window.grid[1:]), math.prod(window.grid)
+    start = ((queries[0] - first) // line - axis.max_distance) * line
+    stop = ((queries[1] - 1 - first) // line + 1 + axis.max_distance) * line
+    if axis.sharing == "wrap" and stop - start >= tokens:
+        return ((low, high),)
+    turns = (-tokens, 0, tokens) if axis.sharing == "wrap" else (0,)
+    spans = [(max(first + start + turn, low, first), min(first + stop + turn, high)) for turn in turns]
+    return tuple([span for span in [(0, first), *spans] if span[0] < span[1]])

@@ -1,0 +1,157 @@
+"""The plan of pairs: all that a kernel knows of grids, causality, class tokens, sharing and distance."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from translution.geometry.rules import Geometry, Span, Window
+
+Ints = NDArray[np.int64]
+T = TypeVar("T")
+
+
+class Workload(NamedTuple):
+    """The sizes that decide whether a shared row is cheaper as a dense product."""
+
+    batch: int
+    width_in: int
+    width_out: int
+    heads: int
+    call_cost: float  # multiply-adds that the device does in the time that a far row's PyTorch calls take
+
+
+class FarRow(NamedTuple):
+    """A row that many pairs share: those of `queries` × `keys` whose offset lies within `bounds` on every axis."""
+
+    row: int
+    queries: slice
+    keys: slice
+    bounds: tuple[Span, ...]  # lowest and highest offset, both included
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Every attending pair of a window, exactly once, in either `runs` or `far`.
+
+    A run `(row, query, key, length)` stands for the pairs `(query + t, key + t)` for `t < length`. Runs are sorted
+    by row, and queries and keys count from the window's start.
+    """
+
+    geometry: Geometry
+    window: Window
+    runs: Ints
+    far: tuple[FarRow, ...]
+    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def pairs(self) -> Ints:
+        """The runs, spelled out as `(row, query, key)`, sorted by row."""
+        return _spell_out(self.runs)
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Keeps a back end's own form of this plan, such as indices on a device, as long as the plan."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=256)
+def plan_pairs(geometry: Geometry, window: Window, workload: Workload | None = None) -> Plan:
+    """Plans a window. Without a workload, every pair is in the runs."""
+    parts, seen = [], 0
+    for span in window.keys:
+        part = _span_runs(geometry, window, span)
+        part[:, 1] -= window.queries[0]
+        part[:, 2] += seen - span[0]
+        parts.append(part)
+        seen += span[1] - span[0]
+    runs = np.concatenate(parts)
+    runs = runs[np.argsort(runs[:, 0], kind="stable")]
+    modes = {axis.sharing for axis in geometry.axes}
+    if workload is None or not len(runs) or "wrap" in modes or not modes & {"clip", "log"}:
+        return Plan(geometry, window, runs, ())
+    far = _far_rows(geometry, window, runs, workload)
+    return Plan(geometry, window, runs[~np.isin(runs[:, 0], [row.row for row in far])], far)
+
+
+def _spell_out(runs: Ints) -> Ints:
+    lengths = runs[:, 3]
+    pairs = np.repeat(runs[:, :3], lengths, axis=0)
+    pairs[:, 1:] += (np.arange(len(pairs)) - np.repeat(lengths.cumsum() - lengths, lengths))[:, None]
+    return pairs
+
+
+def _span_runs(geometry: Geometry, window: Window, keys: Span) -> Ints:
+    """The runs between the window's queries and one span of keys, in token numbers."""
+    first, grid, queries = int(geometry.class_token), window.grid, window.queries
+    parts = [_diagonals(geometry, grid, (max(queries[0], first), queries[1]), (max(keys[0], first), keys[1]))]
+    if first and queries[0] == 0 < queries[1]:
+        parts.append(_single(0, np.arange(*keys)))
+    if first and keys[0] == 0 < keys[1]:
+        parts.append(_single(np.arange(max(queries[0], 1), queries[1]), 0))
+    runs = np.concatenate(parts)
+    runs = runs[geometry.attends(runs[:, 1], runs[:, 2], grid)]
+    if geometry.absolute:
+        runs = _single(*_spell_out(runs)[:, 1:].T)
+    runs[:, 0] = geometry.row(runs[:, 1], runs[:, 2], grid)
+    return runs
+
+
+def _single(query: Any, key: Any) -> Ints:
+    return np.stack(np.broadcast_arrays(0, query, key, 1), axis=1, dtype=np.int64)
+
+
+def _diagonals(geometry: Geometry, grid: tuple[int, ...], queries: Span, keys: Span) -> Ints:
+    """Cuts the grid into lines along its last axis. Each diagonal between two lines has one offset, so is a run."""
+    if queries[0] >= queries[1] or keys[0] >= keys[1]:
+        return np.empty((0, 4), np.int64)
+    first, width, last = int(geometry.class_token), grid[-1], geometry.axes[-1]
+
+    def lines(span: Span) -> tuple[Ints, Ints, Ints]:
+        starts = np.arange(span[0] - (span[0] - first) % width, span[1], width)
+        return starts, np.maximum(span[0] - starts, 0), np.minimum(span[1] - starts, width)
+
+    (query_line, query_low, query_high), (key_line, key_low, key_high) = lines(queries), lines(keys)
+    a, b = np.nonzero(geometry.attends(query_line[:, None], key_line[None, :], grid))
+    reach = width if last.max_distance is None or last.sharing == "wrap" else last.max_distance
+    lowest, highest = query_low.min() - key_high.max() + 1, query_high.max() - 1 - key_low.min()
+    shift = np.arange(max(lowest, -reach), min(highest, reach) + 1)
+    start = np.maximum(query_low[a, None], key_low[b, None] + shift)
+    length = np.minimum(query_high[a, None], key_high[b, None] + shift) - start
+    columns = np.zeros_like(start), query_line[a, None] + start, key_line[b, None] + start - shift, length
+    return np.stack(columns, axis=-1)[length > 0]
+
+
+def _far_rows(geometry: Geometry, window: Window, runs: Ints, work: Workload) -> tuple[FarRow, ...]:
+    """The rows for which projecting each token once, then a masked product, costs less than going pair by pair."""
+    row, query, key, length = runs.T
+    starts = np.flatnonzero(np.diff(row, prepend=-1))
+
+    def extent(low: Ints, high: Ints) -> tuple[Ints, Ints]:
+        return np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
+
+    (query_low, query_high), (key_low, key_high) = extent(query, query + length), extent(key, key + length)
+    queries, keys = (query_high - query_low).astype(float), (key_high - key_low).astype(float)
+    matrix = float(work.width_in * work.width_out)
+    # In multiply-adds per sample. Reading or masking one score costs about as much as 64 of them.
+    near = np.add.reduceat(length, starts) * (matrix + 64 * work.heads)
+    dense = np.minimum(queries, keys) * matrix + queries * keys * (work.width_out + 64 * work.heads)
+    projected = np.maximum(queries, keys) * work.width_in * np.minimum(work.width_out, work.heads * queries)
+    worth = 1.5 * (dense + projected) + work.call_cost / work.batch < near
+    worth &= row[starts] < np.prod(geometry.table_shape)  # a class row has no offset to bound
+    if not worth.any():
+        return ()
+    key_tokens = np.concatenate([np.arange(*span) for span in window.keys])
+    bounds = [extent(d, d) for d in geometry.offsets(query + window.queries[0], key_tokens[key], window.grid)]
+    return tuple(
+        FarRow(
+            int(row[starts[i]]),
+            slice(int(query_low[i]), int(query_high[i])),
+            slice(int(key_low[i]), int(key_high[i])),
+            tuple((int(low[i]), int(high[i])) for low, high in bounds),
+        )
+        for i in np.flatnonzero(worth)
+    )

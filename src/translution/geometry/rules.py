@@ -1,0 +1,185 @@
+"""A layer's geometry, and the window of it that one call computes."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from translution import checks
+from translution.geometry.axis import SHARING, Array, Axis
+
+CLASS_ROWS = 3  # class with class, class query, class key
+MAX_ROWS = 2**31 - 1
+
+Span = tuple[int, int]
+
+
+class Window(NamedTuple):
+    """The queries and keys of one call, as spans of the input's tokens. A class token is token 0."""
+
+    grid: tuple[int, ...]
+    queries: Span
+    keys: tuple[Span, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.queries[1] - self.queries[0], sum([stop - start for start, stop in self.keys])
+
+    def tokens(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The token numbers of the queries, as a column, and of the keys, as a row."""
+        keys = torch.cat([torch.arange(start, stop, device=device) for start, stop in self.keys])
+        return torch.arange(self.queries[0], self.queries[1], device=device)[:, None], keys[None, :]
+
+
+def as_grid(grid: Any) -> tuple[int, ...]:
+    sizes = tuple(grid) if isinstance(grid, Sequence) and not isinstance(grid, str) else (grid,)
+    if not sizes:
+        raise ValueError("grid must have at least one axis, got ()")
+    return tuple([checks.whole("each size of grid", size) for size in sizes])
+
+
+def coordinates(position: Array, grid: Sequence[int]) -> list[Array]:
+    """Row-major positions as one coordinate per axis."""
+    return [position // math.prod(grid[axis + 1 :]) % size for axis, size in enumerate(grid)]
+
+
+def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return [value] * rank
+    if len(value) != rank:
+        raise ValueError(f"{name} must be one value, or one for each of the grid's {rank} axes, got {value!r}")
+    return list(value)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    axes: tuple[Axis, ...]
+    causal: bool
+    class_token: bool
+    text: str  # the three fields above as JSON: how a geometry passes through a custom op
+
+    @staticmethod
+    def create(
+        grid: Any,
+        *,
+        causal: bool = False,
+        class_token: bool = False,
+        sharing: Any = "none",
+        radius: Any = None,
+        max_distance: Any = None,
+    ) -> "Geometry":
+        """Checks a layer's options, alone and together."""
+        sizes = as_grid(grid)
+        modes = [checks.one_of("sharing", mode, SHARING) for mode in _per_axis("sharing", sharing, len(sizes))]
+        checks.flag("class_token", class_token)
+        if checks.flag("causal", causal) and class_token:
+            raise ValueError("causal=True cannot have a class token, which would see nothing: set class_token=False")
+        if causal and "wrap" in modes:
+            raise ValueError("sharing='wrap' cannot be causal, as a circle has no past: use sharing='clip' or 'log'")
+        if "absolute" in modes and (set(modes) != {"absolute"} or max_distance is not None):
+            raise ValueError("sharing='absolute' covers all axes and pairs: for max_distance use sharing='none'")
+        if radius is not None and not {"clip", "log"} & set(modes):
+            raise ValueError(f"radius={radius!r} needs sharing='clip' or 'log', got sharing={sharing!r}")
+        radii, limits = _per_axis("radius", radius, len(sizes)), _per_axis("max_distance", max_distance, len(sizes))
+        axes = []
+        for size, mode, exact, limit in zip(sizes, modes, radii, limits, strict=True):
+            if mode in ("clip", "log") and exact is None:
+                raise ValueError(f"sharing={mode!r} needs a radius, such as radius=4")
+            exact = checks.whole("radius", exact) if mode in ("clip", "log") else 0
+            axes.append(Axis(size, mode, exact, None if limit is None else checks.whole("max_distance", limit, 0)))
+        geometry = Geometry.parse(json.dumps([[astuple(axis) for axis in axes], causal, class_token]))
+        if geometry.rows > MAX_ROWS:
+            raise ValueError(f"these options need {geometry.rows:,} rows, past {MAX_ROWS:,}: use sharing='log'")
+        return geometry
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def parse(text: str) -> "Geometry":
+        axes, causal, class_token = json.loads(text)
+        return Geometry(tuple(Axis(*axis) for axis in axes), causal, class_token, text)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple([axis.size for axis in self.axes])
+
+    @property
+    def absolute(self) -> bool:
+        return self.axes[0].sharing == "absolute"
+
+    @property
+    def limited(self) -> bool:
+        return any([axis.max_distance is not None for axis in self.axes])  # noqa: C419
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        """Rows per axis, before a causal table drops its first half and without the class rows."""
+        return (self.tokens(self.grid),) * 2 if self.absolute else tuple([axis.rows for axis in self.axes])
+
+    @property
+    def rows(self) -> int:
+        rows = math.prod(self.table_shape)
+        if self.absolute:
+            return (rows + self.tokens(self.grid)) // 2 if self.causal else rows
+        return (rows + 1) // 2 if self.causal else rows + CLASS_ROWS * self.class_token
+
+    def tokens(self, grid: Sequence[int]) -> int:
+        return math.prod(grid) + int(self.class_token)
+
+    def whole(self, grid: tuple[int, ...]) -> Window:
+        return Window(grid, (0, self.tokens(grid)), ((0, self.tokens(grid)),))
+
+    def check_fits(self, grid: Sequence[int]) -> None:
+        """Refuses an input's grid if the tables have no rows for it."""
+        for axis, size in zip(self.axes, grid, strict=True):
+            if axis.sharing == "wrap" and size != axis.size:
+                raise ValueError(
+                    f"sharing='wrap' takes only the grid it was built for, {self.grid}, got {tuple(grid)}: "
+                    "use sharing='clip' or 'log' for other sizes"
+                )
+            if size > axis.size and not axis.any_length:
+                raise ValueError(
+                    f"the input's grid {tuple(grid)} is larger than the grid {self.grid} that the layer was built "
+                    "for: build it with sharing='clip', sharing='log' or a max_distance"
+                )
+
+    def offsets(self, query: Array, key: Array, grid: Sequence[int]) -> list[Array]:
+        """Per axis, the offset from key to query, both given as token numbers."""
+        first = int(self.class_token)
+        pairs = zip(coordinates(query - first, grid), coordinates(key - first, grid), strict=True)
+        return [here - there for here, there in pairs]
+
+    def attends(self, query: Array, key: Array, grid: Sequence[int]) -> Array:
+        """Whether each pair of token numbers takes part."""
+        result = query >= key if self.causal else (query >= 0) & (key >= 0)
+        if self.limited:
+            for axis, offset in zip(self.axes, self.offsets(query, key, grid), strict=True):
+                result = result & axis.reaches(offset)
+        return result | (query == 0) | (key == 0) if self.class_token else result
+
+    def row(self, query: Array, key: Array, grid: Sequence[int]) -> Array:
+        """The table row of each pair of token numbers. Pairs that do not attend get some valid row."""
+        if self.absolute:
+            query, key = self._built_token(query, grid), self._built_token(key, grid)
+            start = query * (query + 1) // 2 if self.causal else query * self.tokens(self.grid)
+            return start + key
+        row: Array = 0
+        for axis, offset in zip(self.axes, self.offsets(query, key, grid), strict=True):
+            row = row * axis.rows + axis.row(offset)
+        count = math.prod(self.table_shape)
+        if self.class_token:
+            patches = (query > 0) & (key > 0)
+            return row * patches + (count + (key > 0) + 2 * (query > 0)) * ~patches
+        return (row - count // 2).clip(min=0) if self.causal else row
+
+    def _built_token(self, token: Array, grid: Sequence[int]) -> Array:
+        """The number that a token of a smaller grid has in the built one."""
+        first = int(self.class_token)
+        position: Array = 0
+        for axis, coordinate in zip(self.axes, coordinates(token - first, grid), strict=True):
+            position = position * axis.size + coordinate
+        return (position + first) * (token >= first)

@@ -1,0 +1,1 @@
+"""Token mixers: one family a file, one interface, one registry."""

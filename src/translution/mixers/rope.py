@@ -1,0 +1,34 @@
+"""Rotary positions (arXiv 2104.09864) on a grid of any rank."""
+
+import torch
+from torch import Tensor
+
+from translution.geometry.rules import coordinates
+
+BASE = 10_000.0
+
+
+def check_width(head_dim: int, rank: int) -> None:
+    if head_dim % 2 or head_dim < 2 * rank:
+        raise ValueError(f"RoPE on {rank} axes needs an even head_dim of at least {2 * rank}, got {head_dim}")
+
+
+def rotate(q: Tensor, k: Tensor, grid: tuple[int, ...], class_token: bool, start: int) -> tuple[Tensor, Tensor]:
+    """Turns (batch, heads, tokens, head_dim) queries and keys whose first token has the number `start`.
+
+    Channel `t` pairs with `t + head_dim / 2`. The axes share the angles evenly, in order. A class token is not turned.
+    """
+    half, precise = q.shape[-1] // 2, torch.promote_types(q.dtype, torch.float32)
+    position = (torch.arange(start, start + q.shape[-2], device=q.device) - int(class_token)).clamp(min=0)
+    parts = []
+    for axis, coordinate in enumerate(coordinates(position, grid)):
+        count = half // len(grid) + (axis < half % len(grid))
+        parts.append(coordinate[:, None] * BASE ** (torch.arange(count, device=q.device, dtype=precise) / -count))
+    angles = torch.cat(parts, 1)
+    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+
+    def turn(x: Tensor) -> Tensor:
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    return turn(q), turn(k)

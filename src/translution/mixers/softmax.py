@@ -1,0 +1,121 @@
+"""The steps that attention and both Translutions share. A subclass gives the features, the scores and the values."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout
+
+from translution import checks
+from translution.geometry import Geometry, Window
+from translution.mixers import rope as rotary
+from translution.mixers.base import Grid, Mixer
+from translution.mixers.blockwise import allowed_pairs, attend_in_blocks, mask_of, masked_softmax
+from translution.mixers.cache import Cache, Features
+
+
+class SoftmaxMixer(Mixer):
+    out: nn.Linear
+
+    def __init__(
+        self, dim: int, heads: int, geometry: Geometry, head_dim: int | None, rope: bool, dropout: float
+    ) -> None:
+        super().__init__(dim, geometry)
+        self.heads = checks.whole("heads", heads)
+        if head_dim is None and self.heads > self.dim:
+            raise ValueError(f"heads must be at most dim={dim} unless head_dim is given, got {heads}")
+        self.head_dim = self.dim // self.heads if head_dim is None else checks.whole("head_dim", head_dim)
+        self.inner = self.heads * self.head_dim
+        self.rope = checks.flag("rope", rope)
+        self.dropout = checks.probability("dropout", dropout)
+        if rope:
+            rotary.check_width(self.head_dim, len(geometry.axes))
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        grid: Grid | None = None,
+        cache: Cache | None = None,
+        queries: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """Mixes the tokens of `x`.
+
+        Args:
+            x: (batch, tokens, dim), row-major over the grid, after the class token if there is one.
+            mask: True for what takes part: (batch, tokens) for padding, or (batch, tokens, tokens) for pairs.
+            grid: this input's shape, if it is not the one built for. A 1-D layer reads it from `x`.
+            cache: for the models' own use: earlier tokens. `x` then holds the new ones, and `mask` covers all.
+            queries: for the models' own use: the span of `x`'s tokens to compute outputs for.
+
+        Returns:
+            (batch, tokens, dim)
+        """
+        own, others, window = self._prepare(x, mask, grid, cache, queries)
+        return self.out(self._attend_window(own, others, window, mask))
+
+    def attention_weights(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None) -> Tensor:
+        """The weights that `forward` uses, before dropout, as (batch, heads, tokens, tokens)."""
+        own, others, window = self._prepare(x, mask, grid, None, None)
+        return self._weights(own, others, window, mask_of(mask, window))
+
+    def extra_repr(self) -> str:
+        flags = {"causal": self.geometry.causal, "class_token": self.geometry.class_token, "rope": self.rope}
+        extras = "".join(f", {name}=True" for name, value in flags.items() if value)
+        return f"dim={self.dim}, heads={self.heads}, grid={self.geometry.grid}{extras}"
+
+    def _features(self, x: Tensor) -> tuple[Features, Features]:
+        """What each token brings as a query, and as a key. "q", "k" and "v" are (batch, heads, tokens, head_dim)."""
+        raise NotImplementedError
+
+    def _scores(self, own: Features, others: Features, window: Window) -> Tensor:
+        """Scaled scores, as a new (batch, heads, queries, keys) tensor."""
+        return (own["q"] * self.head_dim**-0.5) @ others["k"].mT
+
+    def _values(self, weights: Tensor, others: Features, window: Window) -> Tensor:
+        """The weighted values, as (batch, queries, heads × head_dim)."""
+        return join_heads(weights @ others["v"])
+
+    def _split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        """A fused projection's parts, each as (batch, heads, tokens, head_dim)."""
+        parts = x.unflatten(2, (x.shape[2] // self.inner, self.heads, self.head_dim)).unbind(2)
+        return tuple([part.transpose(1, 2) for part in parts])
+
+    def _prepare(
+        self, x: Tensor, mask: Tensor | None, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None
+    ) -> tuple[Features, Features, Window]:
+        window = self._window(x, grid, cache, queries)
+        self._check_placement(x)
+        tokens = window.keys[0][1]
+        own, others = self._features(self._zero_padding(x, mask, tokens))
+        if self.rope:
+            start = tokens - x.shape[1]
+            own["q"], others["k"] = rotary.rotate(own["q"], others["k"], window.grid, self.geometry.class_token, start)
+        if queries is not None:
+            own = {name: feature[..., queries[0] : queries[1], :] for name, feature in own.items()}
+        if cache is not None:
+            others = cache.extend(others, self.geometry.axes[0].max_distance)
+        return own, others, window
+
+    def _check_placement(self, x: Tensor) -> None:
+        bias = self.out.bias
+        if x.device != bias.device:
+            raise ValueError(f"x must be on the layer's device, {bias.device}, got {x.device}")
+        if x.dtype != bias.dtype and (x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type)):
+            raise TypeError(f"x must have the layer's dtype, {bias.dtype}, got {x.dtype}")
+
+    def _weights(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
+        scores = self._scores(own, others, window)
+        return masked_softmax(scores, allowed_pairs(self.geometry, window, mask, scores.device), mask is not None)
+
+    def _attend_window(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
+        return attend_in_blocks(self._attend, own, others, self.geometry, window, mask)
+
+    def _attend(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
+        weights = self._weights(own, others, window, mask)
+        return self._values(
+            dropout(weights, self.dropout) if self.training and self.dropout else weights, others, window
+        )
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)

@@ -1,0 +1,66 @@
+"""Chooses the back end. One check serves both the automatic and the named choice."""
+
+import warnings
+from functools import cache
+from importlib import import_module
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from translution.geometry import Plan
+
+BACKENDS = ("auto", "reference", "torch", "native", "triton")
+
+_MODULES = {"torch": "portable", "native": "native", "triton": "triton"}
+_FASTEST = {"cpu": "native", "cuda": "triton"}
+
+
+class Backend(Protocol):
+    """A module that computes the pairs in `plan.runs`, and leaves zeros for all other pairs and rows.
+
+    Inputs are checked, contiguous and not empty, but the plan may have no runs. Activations share one dtype, which
+    their results take. Under autocast a table has another, which its gradient takes. Results are contiguous and own
+    their memory: none is a view.
+    """
+
+    def unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why this back end cannot run, or None if it can."""
+
+    def scores_forward(
+        self, plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int
+    ) -> Tensor: ...
+
+    def scores_backward(
+        self, plan: Plan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]: ...
+
+    def values_forward(self, plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor: ...
+
+    def values_backward(
+        self, plan: Plan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
+    """The back end that `name` stands for on this device. One that was asked for by name and cannot run raises."""
+    chosen = _FASTEST.get(device.type, "torch") if name == "auto" else name
+    reason = backend(chosen).unsupported(device, dtype)
+    if reason is None:
+        return chosen
+    if name != "auto":
+        raise RuntimeError(f"backend={name!r} cannot run: {reason}")
+    _warn_once(f"translution is using its slower, portable back end, as {chosen!r} cannot run: {reason}")
+    return "torch"
+
+
+@cache
+def backend(name: str) -> Backend:
+    if name not in _MODULES:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, _MODULES))}, got {name!r}")
+    return cast(Backend, import_module(f"translution.ops.{_MODULES[name]}"))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

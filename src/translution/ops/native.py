@@ -1,0 +1,145 @@
+"""The `native` back end: hands raw buffers to the C++ kernels in `csrc/`."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import translution
+from translution.geometry import Plan
+
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+_INVALID, _OUT_OF_RESOURCES = 1, 2
+
+
+class _Side(ctypes.Structure):
+    _fields_ = [("tokens", ctypes.c_int64), *((name, ctypes.c_void_p) for name in ("x", "table", "sums", "table_grad"))]
+
+
+class _Call(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("batch", "heads", "rows", "width_in", "width_out", "threads", "count")),
+        ("runs", ctypes.c_void_p),
+        ("queries", _Side),
+        ("keys", _Side),
+        ("pairs_in", ctypes.c_void_p),
+        ("pairs_out", ctypes.c_void_p),
+    ]
+
+
+@cache
+def libraries() -> dict[str, ctypes.CDLL]:
+    """The kernels for each instruction set that this processor runs, slowest first. OSError says why there are none."""
+    # An editable install spreads the package over two folders.
+    roots = [Path(root, "kernels") for root in translution.__path__]
+    for folder in [Path(os.environ["TRANSLUTION_KERNELS"])] if "TRANSLUTION_KERNELS" in os.environ else roots:
+        if (folder / "libbaseline.so").is_file():
+            names = INSTRUCTION_SETS[: ctypes.CDLL(str(folder / "libbaseline.so")).processor_level() + 1]
+            return {name: ctypes.CDLL(str(folder / f"lib{name}.so")) for name in names}
+    raise OSError("the CPU kernels were not built; install GCC or Clang, then reinstall translution")
+
+
+def instruction_set() -> str:
+    """The fastest instruction set, or the one that TRANSLUTION_ISA names."""
+    name = os.environ.get("TRANSLUTION_ISA") or [*libraries()][-1]
+    if name not in libraries():
+        raise ValueError(f"TRANSLUTION_ISA must be one of {', '.join(libraries())} on this processor, got {name!r}")
+    return name
+
+
+@cache
+def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return f"it needs CPU tensors, got {device}"
+    try:
+        libraries()
+    except OSError as error:
+        return str(error)
+    return None
+
+
+class _Operands(NamedTuple):
+    """One side's tensors, in `_Side`'s order."""
+
+    x: Any = None
+    table: Any = None
+    sums: Any = None
+    table_grad: Any = None
+
+
+def _wide(x: Tensor) -> Tensor:
+    """The kernels compute in float32, or in float64 if the activations are."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _inputs(x: Tensor, table: Tensor | None, backward: bool = False) -> _Operands:
+    x = _wide(x)
+    table = None if table is None else table.to(x.dtype)
+    if not backward:
+        return _Operands(x, table)
+    return _Operands(x, table, torch.zeros_like(x), None if table is None else torch.empty_like(table))
+
+
+def _gradients(side: _Operands, x: Tensor, table: Tensor | None) -> tuple[Tensor, Any]:
+    return side.sums.to(x.dtype), None if table is None else side.table_grad.to(table.dtype)
+
+
+def _new_pairs(plan: Plan, like: Tensor, heads: int) -> Tensor:
+    queries, keys = plan.window.shape
+    complete = plan.derived("complete", lambda: int(plan.runs[:, 3].sum()) == queries * keys)
+    return (like.new_empty if complete else like.new_zeros)(len(like), heads, queries, keys)
+
+
+def _addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _run(
+    name: str, plan: Plan, heads: int, queries: _Operands, keys: _Operands, read: Tensor | None, write: Tensor | None
+) -> None:
+    x, table = keys.x, queries.table if keys.table is None else keys.table
+    sides = [_Side(tokens, *_addresses(side)) for tokens, side in zip(plan.window.shape, (queries, keys), strict=True)]
+    sizes = len(x), heads, *table.shape, torch.get_num_threads(), len(plan.runs)
+    call = _Call(*sizes, plan.runs.ctypes.data, *sides, *_addresses((read, write)))
+    status = getattr(libraries()[instruction_set()], name)(ctypes.byref(call), x.element_size())
+    if status == _INVALID:
+        raise ValueError(f"the plan does not fit a table of shape {tuple(table.shape)} and the window {plan.window}")
+    if status == _OUT_OF_RESOURCES:
+        raise MemoryError(f"the CPU kernels found no memory or threads for an input of shape {tuple(x.shape)}")
+
+
+def scores_forward(plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
+    queries, keys = _inputs(xq, tq), _inputs(xk, tk)
+    scores = _new_pairs(plan, keys.x, heads)
+    _run("scores_forward", plan, heads, queries, keys, None, scores)
+    return scores.to(xq.dtype)
+
+
+def scores_backward(
+    plan: Plan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    queries, keys = _inputs(xq, tq, backward=True), _inputs(xk, tk, backward=True)
+    _run("scores_backward", plan, grad.shape[1], queries, keys, _wide(grad), None)
+    (xq_grad, tq_grad), (xk_grad, tk_grad) = _gradients(queries, xq, tq), _gradients(keys, xk, tk)
+    return xq_grad, xk_grad, tq_grad, tk_grad
+
+
+def values_forward(plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
+    keys = _inputs(x, table)
+    out = keys.x.new_zeros(len(x), weights.shape[2], table.shape[2])
+    _run("values_forward", plan, weights.shape[1], _Operands(sums=out), keys, _wide(weights), None)
+    return out.to(x.dtype)
+
+
+def values_backward(
+    plan: Plan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    keys = _inputs(x, table, backward=True)
+    weights_grad = _new_pairs(plan, keys.x, weights.shape[1])
+    _run("values_backward", plan, weights.shape[1], _inputs(grad, None), keys, _wide(weights), weights_grad)
+    return weights_grad.to(weights.dtype), *_gradients(keys, x, table)

@@ -1,0 +1,32 @@
+"""The definition of both primitives: project every token by every row, then pick each pair's. Autograd does the rest."""
+
+import torch
+from torch import Tensor
+
+from translution.geometry import Geometry, Window
+
+
+def _per_pair(x: Tensor, table: Tensor | None, token: Tensor, row: Tensor, heads: int) -> Tensor:
+    """`x[token] · table[row]` for each pair, as (batch, queries, keys, heads, head_dim)."""
+    vectors = x[:, token] if table is None else torch.einsum("bti,rio->btro", x, table)[:, token, row]
+    return vectors.unflatten(-1, (heads, vectors.shape[-1] // heads))
+
+
+def _pairs(geometry: Geometry, window: Window, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    query, key = window.tokens(device)
+    i, j = torch.meshgrid([torch.arange(size, device=device) for size in window.shape], indexing="ij")
+    return i, j, geometry.row(query, key, window.grid), geometry.attends(query, key, window.grid)
+
+
+def pair_scores(
+    xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int, geometry: Geometry, window: Window
+) -> Tensor:
+    i, j, row, attends = _pairs(geometry, window, xq.device)
+    q, k = _per_pair(xq, tq, i, row, heads), _per_pair(xk, tk, j, row, heads)
+    return (q * k).sum(-1).permute(0, 3, 1, 2).masked_fill(~attends, 0)
+
+
+def pair_values(weights: Tensor, x: Tensor, table: Tensor, geometry: Geometry, window: Window) -> Tensor:
+    _, j, row, attends = _pairs(geometry, window, x.device)
+    v = _per_pair(x, table, j, row, weights.shape[1])
+    return torch.einsum("bhij,bijhd->bihd", weights.masked_fill(~attends, 0), v).flatten(2)

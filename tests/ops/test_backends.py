@@ -1,0 +1,124 @@
+"""The portable and the native back end, and the far field, against the float64 reference."""
+
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+from cases import assert_agrees, assert_matches_reference, layers, results
+from translution import AlphaTranslution, Translution
+from translution.geometry import blocks
+from translution.mixers import blockwise
+from translution.ops import compute, dispatch, native, portable
+
+
+@pytest.fixture(params=native.INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    if request.param not in native.libraries():
+        pytest.skip(f"this processor does not run {request.param}")
+    monkeypatch.setenv("TRANSLUTION_ISA", request.param)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@settings(max_examples=100)
+@given(case=layers())
+def test_native(instruction_set, case):
+    layer, x, call = case
+    assert_matches_reference(layer, x, "native", **call)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("kind", "dim", "batch"), [(Translution, 100, 3), (Translution, 70, 131), (AlphaTranslution, 24, 53)]
+)
+def test_native_threads_and_sample_blocks(instruction_set, threads, count, kind, dim, batch):
+    layer, x = kind(dim, 3, (2, 3), class_token=True), torch.randn(batch, 7, dim)
+    expected = results(layer, x, "reference", torch.float64)
+    threads(count)
+    first = results(layer, x, "native")
+    assert_agrees(first, expected, 2e-5)
+    assert_agrees(results(layer, x, "native"), first, 0)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_nan_stays_in_its_sample(backend):
+    layer, x = AlphaTranslution(8, 2, (3, 3), backend=backend), torch.randn(5, 9, 8)
+    expected = results(layer, x)
+    x[2] = torch.nan
+    actual = results(layer, x)
+    for name in ("y", "x"):
+        torch.testing.assert_close(actual[name][[0, 1, 3, 4]], expected[name][[0, 1, 3, 4]])
+
+
+@pytest.mark.parametrize("budget", [300, portable.CPU_BUDGET])
+@settings(max_examples=60)
+@given(case=layers(batches=(1, 2, 5)))
+def test_portable(monkeypatch, budget, case):
+    monkeypatch.setattr(portable, "CPU_BUDGET", budget)
+    layer, x, call = case
+    assert_matches_reference(layer, x, "torch", **call)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@settings(max_examples=80)
+@given(case=layers(batches=(1, 3)).filter(lambda case: case[0].geometry.axes[0].sharing in ("clip", "log")))
+def test_far_field(monkeypatch, backend, case):
+    monkeypatch.setattr(compute, "_CPU_CALL_COST", -1e12)  # every row goes to the far field
+    layer, x, call = case
+    assert_matches_reference(layer, x, backend, **call)
+
+
+@pytest.mark.parametrize("options", [{"sharing": "clip"}, {"sharing": "log", "causal": True}])
+def test_far_field_beside_a_band(options):
+    layer = Translution(48, 2, 300, radius=2, **options)
+    assert_matches_reference(layer, torch.randn(1, 300, 48), "native")
+
+
+@settings(max_examples=80)
+@given(case=layers(batches=(1, 3)))
+def test_query_blocks_equal_one_block(case):
+    layer, x, call = case
+    expected = results(layer, x, "reference", torch.float64, **call)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"WHOLE_TOKENS": 3, "SMALLEST_BLOCK": 1, "LARGEST_BLOCK": 4}.items():
+            patch.setattr(blocks, name, value)
+        patch.setattr(blockwise, "WHOLE_TOKENS", 6)
+        patch.setattr(blockwise, "PIECE", 5)
+        assert_agrees(results(layer, x, "native", torch.float64, **call), expected, 1e-11)
+
+
+@pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
+def test_training_follows_the_reference(kind):
+    def losses(backend):
+        torch.manual_seed(0)
+        layer, x = kind(12, 2, (3, 3), class_token=True, backend=backend), torch.randn(4, 10, 12)
+        optimizer = torch.optim.Adam(layer.parameters(), lr=0.02)
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss = (layer(x) - x.roll(1, 1)).square().mean()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    expected = list(losses("reference"))
+    assert expected[-1] < 0.8 * expected[0]
+    assert list(losses("native")) == pytest.approx(expected, rel=1e-4)
+
+
+def test_without_kernels_auto_warns_once_and_native_raises(monkeypatch):
+    monkeypatch.setattr(native, "unsupported", lambda device, dtype: "no compiler here")
+    dispatch._warn_once.cache_clear()
+    layer, x = Translution(4, 2, 3), torch.randn(2, 3, 4)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert_matches_reference(layer, x, "auto")
+    assert ["no compiler here" in str(warning.message) for warning in seen] == [True]
+    with pytest.raises(RuntimeError, match="backend='native' cannot run: no compiler here"):
+        results(layer, x, "native")
