@@ -22,7 +22,7 @@ struct Call {
   const Run* runs;  // sorted by row
   Side queries, keys;
   const void* pairs_in;  // (batch, heads, queries, keys)
-  void* pairs_out;       // likewise. Only the pairs in the runs are written.
+  void* pairs_out;       // likewise. All of it is written.
 
   Index width(const Side& side) const { return side.table ? width_in : width_out; }
 

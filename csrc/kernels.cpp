@@ -1,18 +1,24 @@
 // The C interface. This file is compiled into one library per instruction set, and knows nothing of Python or PyTorch.
+#include "dense.h"
 #include "primitives.h"
 #include "schedule.h"
 
 enum Status { kDone, kInvalid, kOutOfResources };
 
-template <class Kernel>
-static int run(const Call* call, int element_bytes) {
-  if (!call->valid() || (element_bytes != 4 && element_bytes != 8)) return kInvalid;
+template <class Work>
+static int guarded(Work work) {
   try {
-    element_bytes == 4 ? run_call<float, Kernel>(*call) : run_call<double, Kernel>(*call);
+    work();
   } catch (const std::exception&) {
     return kOutOfResources;
   }
   return kDone;
+}
+
+template <class Kernel>
+static int run(const Call* call, int element_bytes) {
+  if (!call->valid() || (element_bytes != 4 && element_bytes != 8)) return kInvalid;
+  return guarded([=] { element_bytes == 4 ? run_call<float, Kernel>(*call) : run_call<double, Kernel>(*call); });
 }
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -21,6 +27,11 @@ EXPORT int scores_forward(const Call* call, int bytes) { return run<ScoresForwar
 EXPORT int scores_backward(const Call* call, int bytes) { return run<ScoresBackward>(call, bytes); }
 EXPORT int values_forward(const Call* call, int bytes) { return run<ValuesForward>(call, bytes); }
 EXPORT int values_backward(const Call* call, int bytes) { return run<ValuesBackward>(call, bytes); }
+
+EXPORT int dense(const DenseCall* call) {
+  if (std::min({call->batch, call->heads, call->queries, call->keys, call->head_dim, call->threads}) < 1) return kInvalid;
+  return guarded([=] { run_dense(*call); });
+}
 
 // The widest instruction set that this processor runs: 0 for the baseline, 1 for AVX2, 2 for AVX-512.
 EXPORT int processor_level() {

@@ -22,7 +22,6 @@ struct Panel {
 
   Piece pieces[kPanel<T>];
   Index source[2][kPanel<T>];  // by role: each lane's staged lane
-  Index pair[kPanel<T>];       // each lane's place in the pair tensors, at head 0
   int piece_count, lanes;
   Index row, row_ahead;  // row_ahead is the one to prefetch
 
@@ -47,19 +46,9 @@ struct Panel {
       for (Index c = 0; c < channels; ++c) add_to(to + c * stride, keep<T>(mask, load(from + c * kPanel<T>)));
     }
   }
-
-  void read_pairs(const T* pairs, Index plane, Index heads, T* tile) const {
-    for (Index h = 0; h < heads; ++h) {
-      for (int m = 0; m < lanes; ++m) tile[h * kPanel<T> + m] = pairs[h * plane + pair[m]];
-    }
-  }
-
-  void write_pairs(const T* tile, Index heads, T* pairs, Index plane) const {
-    for (Index h = 0; h < heads; ++h) {
-      for (int m = 0; m < lanes; ++m) pairs[h * plane + pair[m]] = tile[h * kPanel<T> + m];
-    }
-  }
 };
+
+constexpr Index kMostSamples = 128;
 
 // The samples that are staged together, and the first staged token of each role.
 struct Block {
@@ -70,42 +59,30 @@ struct Block {
 template <class T>
 class PanelCutter {
  public:
-  PanelCutter(const Call& call, Block block, const Run* begin, const Run* end)
-      : call_(call), block_(block), run_(begin), end_(end) {}
+  PanelCutter(Block block, const Run* begin, const Run* end) : block_(block), run_(begin), end_(end) {}
 
   bool done() const { return run_ == end_; }
 
   void cut(Panel<T>& panel) {
     constexpr int L = kLanes<T>;
-    const Index samples = block_.samples, keys = call_.keys.tokens;
-    const Index sample_stride = call_.heads * call_.queries.tokens * keys;
+    const Index samples = block_.samples;
     panel.row = run_->row;
     panel.piece_count = panel.lanes = 0;
     while (run_ != end_ && run_->row == panel.row && panel.lanes < kPanel<T>) {
       const int at = panel.lanes, low = at % L;
-      const Index used = step_ * samples + sample_;
-      const int count = std::min<Index>(L - low, run_->length * samples - used);
-      const Index query = (run_->query - block_.first_token[kQueries]) * samples + used;
-      const Index key = (run_->key - block_.first_token[kKeys]) * samples + used;
+      const int count = std::min<Index>(L - low, run_->length * samples - used_);
+      const Index query = (run_->query - block_.first_token[kQueries]) * samples + used_;
+      const Index key = (run_->key - block_.first_token[kKeys]) * samples + used_;
       panel.pieces[panel.piece_count++] = {lanes_between<T>(low, low + count), {query - low, key - low}, at - low, !low};
-      const Index origin = block_.first_sample * sample_stride + run_->query * keys + run_->key;
-      Index step = step_, sample = sample_;
-      for (int m = 0; m < count; ++m) {
-        panel.source[kQueries][at + m] = query + m;
-        panel.source[kKeys][at + m] = key + m;
-        panel.pair[at + m] = origin + sample * sample_stride + step * (keys + 1);
-        if (++sample == samples) sample = 0, ++step;
-      }
-      step_ = step, sample_ = sample;
+      for (int m = 0; m < count; ++m) panel.source[kQueries][at + m] = query + m, panel.source[kKeys][at + m] = key + m;
       panel.lanes += count;
-      if (step_ == run_->length) step_ = 0, ++run_;
+      if ((used_ += count) == run_->length * samples) used_ = 0, ++run_;
     }
     panel.row_ahead = run_ == end_ ? panel.row : run_->row;
   }
 
  private:
-  const Call& call_;
   const Block block_;
   const Run *run_, *end_;
-  Index step_ = 0, sample_ = 0;  // the next lane of *run_
+  Index used_ = 0;  // lanes of *run_
 };

@@ -69,15 +69,15 @@ struct ValuesBackward {
     clear(x_grad, w.width_in * kPanel<T>);
     for (Index h = 0; h < w.heads; ++h) {
       const Index first = h * w.head_dim, last = first + w.head_dim;
-      Vec<T> weights_grad[V] = {};
-      w.keys.template project_back<V>(grad, first, last, [=, &weights_grad](Index k, int v, Vec<T> back) LAMBDA {
+      Vec<T> weight[V], weights_grad[V] = {};
+      UNROLL for (int v = 0; v < V; ++v) weight[v] = load(at(weights, h, v));
+      w.keys.template project_back<V>(grad, first, last, [&](Index k, int v, Vec<T> back) LAMBDA {
         weights_grad[v] += back * load(at(x, k, v));
-        add_to(at(x_grad, k, v), back * load(at(weights, h, v)));
+        add_to(at(x_grad, k, v), back * weight[v]);
       });
-      UNROLL for (int v = 0; v < V; ++v) {
-        store(at(w.pairs_out.get(), h, v), weights_grad[v]);
-        const Vec<T> weight = load(at(weights, h, v));
-        for (Index n = first; n < last; ++n) store(at(grad, n, v), load(at(grad, n, v)) * weight);
+      UNROLL for (int v = 0; v < V; ++v) store(at(w.pairs_out.get(), h, v), weights_grad[v]);
+      for (Index n = first; n < last; ++n) {
+        UNROLL for (int v = 0; v < V; ++v) store(at(grad, n, v), load(at(grad, n, v)) * weight[v]);
       }
     }
     w.keys.scatter_add(x_grad);

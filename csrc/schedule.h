@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "pairs.h"
 #include "worker.h"
 
 // Consecutive runs for each thread, of about equal cost. A row is never split, so one thread owns its gradient.
@@ -36,17 +37,21 @@ void clear_unused_rows(const Call& call, const Side& side) {
 }
 
 template <class T, class Kernel>
-void run_panels(const Call& call, Worker<T>& w, const Block& block, const Run* begin, const Run* end) {
-  const Index plane = call.queries.tokens * call.keys.tokens;
-  PanelCutter<T> cutter(call, block, begin, end);
-  for (bool new_row = true; !cutter.done();) {
+void run_panels(const Call& call, Worker<T>& w, const PairStaging<T>& pairs, const Block& block, Index begin, Index end) {
+  PanelCutter<T> cutter(block, call.runs + begin, call.runs + end);
+  Index lane = pairs.first_slot(begin) * block.samples;
+  for (bool new_row = true; !cutter.done(); lane += w.panel.lanes) {
     cutter.cut(w.panel);
     if (new_row) w.queries.begin_row(block.first_sample == 0), w.keys.begin_row(block.first_sample == 0);
-    if (call.pairs_in) w.panel.read_pairs(static_cast<const T*>(call.pairs_in), plane, call.heads, w.pairs_in.get());
+    for (Index h = 0; call.pairs_in && h < call.heads; ++h) {
+      std::copy_n(pairs.lanes(h) + lane, w.panel.lanes, at(w.pairs_in.get(), h));
+    }
     if (call.queries.x) w.queries.gather();
     w.keys.gather();
     with_vectors<T>(w.panel.lanes, [&](auto vectors) { Kernel::template run<T, vectors()>(w); });
-    if (call.pairs_out) w.panel.write_pairs(w.pairs_out.get(), call.heads, static_cast<T*>(call.pairs_out), plane);
+    for (Index h = 0; call.pairs_out && h < call.heads; ++h) {
+      std::copy_n(at(w.pairs_out.get(), h), w.panel.lanes, pairs.lanes(h) + lane);
+    }
     new_row = cutter.done() || w.panel.row_ahead != w.panel.row;
     if (new_row) w.queries.end_row(), w.keys.end_row();
   }
@@ -56,7 +61,8 @@ template <class T, class Kernel>
 void run_call(const Call& call) {
   clear_unused_rows<T>(call, call.queries);
   clear_unused_rows<T>(call, call.keys);
-  if (!call.run_count) return;
+  const Index pair_count = call.batch * call.heads * call.queries.tokens * call.keys.tokens;
+  if (!call.run_count) return call.pairs_out ? clear(static_cast<T*>(call.pairs_out), pair_count) : void();
 
   Index low[2] = {call.queries.tokens, call.keys.tokens}, high[2] = {0, 0};
   for (const Run* run = call.runs; run != call.runs + call.run_count; ++run) {
@@ -67,23 +73,27 @@ void run_call(const Call& call) {
   }
   // Narrow tables stay in cache, so small blocks keep the tokens there too. Wide ones are read again for each block.
   // The last block takes the remainder.
-  const Index size = call.width_in * call.width_out <= 64 * 64 ? 16 : 64;
+  const Index size = call.width_in * call.width_out <= 64 * 64 ? 16 : kMostSamples / 2;
   const Index blocks = std::max<Index>(call.batch / size, 1), last_size = call.batch - (blocks - 1) * size;
 
   const std::vector<Index> cuts = partition(call);
   const Index parts = cuts.size() - 1;
   Staging<T> queries(call, call.queries, low[kQueries], high[kQueries] - low[kQueries], last_size, parts);
   Staging<T> keys(call, call.keys, low[kKeys], high[kKeys] - low[kKeys], last_size, parts);
+  const PairStaging<T> pairs(call, last_size, parts);
   std::deque<Worker<T>> workers;
   for (Index part = 0; part < parts; ++part) workers.emplace_back(call, queries, keys, part);
 
   for (Index index = 0; index < blocks; ++index) {
     const Block block{index * size, index + 1 < blocks ? size : last_size, {low[kQueries], low[kKeys]}};
     queries.begin(block), keys.begin(block);
-    in_parallel(parts, [&](Index part) { queries.stage(part), keys.stage(part); });
     in_parallel(parts, [&](Index part) {
-      run_panels<T, Kernel>(call, workers[part], block, call.runs + cuts[part], call.runs + cuts[part + 1]);
+      queries.stage(part), keys.stage(part), pairs.stage(block, part);
+      if (index == 0) pairs.clear_output(part);
     });
-    in_parallel(parts, [&](Index part) { queries.finish(part), keys.finish(part); });
+    in_parallel(parts, [&](Index part) {
+      run_panels<T, Kernel>(call, workers[part], pairs, block, cuts[part], cuts[part + 1]);
+    });
+    in_parallel(parts, [&](Index part) { queries.finish(part), keys.finish(part), pairs.finish(block, part); });
   }
 }

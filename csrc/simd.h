@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
-#include <utility>
 
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))
@@ -24,12 +23,12 @@ constexpr int kBytes = 16, kColumns = 4;
 #endif
 constexpr int kVectors = 3;
 
-template <class T>
+template <class T, int kSize = kBytes>
 struct Simd {
   using Int = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
-  typedef T Vec __attribute__((vector_size(kBytes)));
-  typedef T Unaligned __attribute__((vector_size(kBytes), aligned(sizeof(T))));
-  typedef Int Mask __attribute__((vector_size(kBytes)));
+  typedef T Vec __attribute__((vector_size(kSize)));
+  typedef T Unaligned __attribute__((vector_size(kSize), aligned(sizeof(T))));
+  typedef Int Mask __attribute__((vector_size(kSize)));
 };
 template <class T> using Vec = typename Simd<T>::Vec;
 template <class T> using Mask = typename Simd<T>::Mask;
@@ -55,49 +54,3 @@ template <class T> INLINE Mask<T> lanes_between(int low, int high) {
 }
 
 constexpr Index round_up(Index value, Index step) { return (value + step - 1) / step * step; }
-
-// Interleaves the lanes of a and b from lane kFrom on.
-template <class T, int kFrom, int... I>
-INLINE Vec<T> zip(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kFrom + I / 2 + I % 2 * kLanes<T>)...);
-#else
-  return __builtin_shuffle(a, b, Mask<T>{(kFrom + I / 2 + I % 2 * kLanes<T>)...});
-#endif
-}
-
-template <class T> INLINE void transpose_square(Vec<T> (&rows)[kLanes<T>]) {
-  constexpr int L = kLanes<T>;
-  constexpr auto lanes = std::make_integer_sequence<int, L>{};
-  UNROLL for (int round = 0; round < __builtin_ctz(L); ++round) {
-    Vec<T> next[L];
-    UNROLL for (int i = 0; i < L / 2; ++i) {
-      next[2 * i] = zip<T, 0>(rows[i], rows[i + L / 2], lanes);
-      next[2 * i + 1] = zip<T, L / 2>(rows[i], rows[i + L / 2], lanes);
-    }
-    UNROLL for (int i = 0; i < L; ++i) rows[i] = next[i];
-  }
-}
-
-// to(c)[r] = from(r)[c], where both give the address of a line. At the edges, squares overlap.
-template <class T, class From, class To>
-void transpose(Index rows, Index columns, From from, To to) {
-  constexpr int L = kLanes<T>;
-  if (rows < L || columns < L) {
-    for (Index r = 0; r < rows; ++r) {
-      const T* line = from(r);
-      for (Index c = 0; c < columns; ++c) to(c)[r] = line[c];
-    }
-    return;
-  }
-  for (Index column = 0; column < columns; column += L) {
-    const Index c = column + L <= columns ? column : columns - L;
-    for (Index row = 0; row < rows; row += L) {
-      const Index r = row + L <= rows ? row : rows - L;
-      Vec<T> square[L];
-      UNROLL for (int i = 0; i < L; ++i) square[i] = load<T>(from(r + i) + c);
-      transpose_square<T>(square);
-      UNROLL for (int i = 0; i < L; ++i) store<T>(to(c + i) + r, square[i]);
-    }
-  }
-}

@@ -3,6 +3,7 @@
 
 #include "panel.h"
 #include "system.h"
+#include "transpose.h"
 
 template <class T>
 class Staging {

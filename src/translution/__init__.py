@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from translution.interop.adapters import load_adapter, save_adapter
     from translution.interop.authors import from_authors
+    from translution.interop.conversion import convert
+    from translution.interop.timm_layer import timm_attention
     from translution.mixers.alpha import AlphaTranslution
     from translution.mixers.full import Translution
     from translution.mixers.registry import list_mixers
@@ -20,23 +23,31 @@ __version__ = "0.1.0"
 __all__ = [
     "AlphaTranslution",
     "Translution",
+    "convert",
     "create_model",
     "from_authors",
     "list_mixers",
     "load",
+    "load_adapter",
     "resize",
     "save",
+    "save_adapter",
+    "timm_attention",
 ]
 
 _HOMES = {
     "AlphaTranslution": "mixers.alpha",
     "Translution": "mixers.full",
+    "convert": "interop.conversion",
     "create_model": "models.create",
     "from_authors": "interop.authors",
     "list_mixers": "mixers.registry",
     "load": "models.storage",
+    "load_adapter": "interop.adapters",
     "resize": "models.resize",
     "save": "models.storage",
+    "save_adapter": "interop.adapters",
+    "timm_attention": "interop.timm_layer",
 }
 
 

@@ -25,7 +25,7 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def _cgroup_room(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
-    """What is left under the limit of this process's control group and of each one above it. psutil sees only the host."""
+    """What is left under the limits of this process's control group and those above it. psutil sees only the host."""
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers:

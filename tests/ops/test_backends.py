@@ -5,12 +5,13 @@ import warnings
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from cases import assert_agrees, assert_matches_reference, layers, results
 from translution import AlphaTranslution, Translution
 from translution.geometry import blocks
 from translution.mixers import blockwise
-from translution.ops import compute, dispatch, native, portable
+from translution.ops import compute, dense, dispatch, native, portable
 
 
 @pytest.fixture(params=native.INSTRUCTION_SETS)
@@ -45,6 +46,33 @@ def test_native_threads_and_sample_blocks(instruction_set, threads, count, kind,
     first = results(layer, x, "native")
     assert_agrees(first, expected, 2e-5)
     assert_agrees(results(layer, x, "native"), first, 0)
+
+
+@settings(max_examples=40)
+@given(
+    tokens=st.integers(8, 100),
+    head_dim=st.sampled_from([1, 7, 16, 24, 64, 70]),
+    mask_shape=st.sampled_from([None, "keys", "pairs", "causal"]),
+    spread=st.sampled_from([1, 40]),
+)
+def test_dense_branch(instruction_set, tokens, head_dim, mask_shape, spread):
+    bias, queries = torch.randn(2, 3, tokens - 3, tokens) * spread, tokens - 3
+    q, k, v = torch.randn(2, tokens, 3, 3, head_dim).permute(2, 0, 3, 1, 4)
+    everything = torch.ones(queries, tokens, dtype=torch.bool)
+    masks = {"keys": torch.rand(2, 1, 1, tokens) < 0.5, "pairs": torch.rand(2, 1, queries, tokens) < 0.1}
+    allowed = {**masks, "causal": everything.tril(-1)}.get(mask_shape)
+    upstream = torch.randn(bias.shape), torch.randn(2, 3, head_dim, queries).mT
+
+    def plain(bias, q, k, v, allowed, scale):
+        weights = blockwise.masked_softmax(bias + scale * q @ k.mT, allowed, True)
+        return weights, weights @ v
+
+    def run(attend, dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in (bias.detach(), q[:, :, 3:].detach(), k.detach(), v.detach())]
+        outputs = attend(*inputs, allowed, 0.3)
+        return dict(enumerate([*outputs, *torch.autograd.grad(outputs, inputs, [x.to(dtype) for x in upstream])]))
+
+    assert_agrees(run(dense.attend, torch.float32), run(plain, torch.float64), 2e-5)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

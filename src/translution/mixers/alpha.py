@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from translution import checks
 from translution.geometry import Geometry, Window
 from translution.mixers.base import Grid
+from translution.mixers.blockwise import allowed_pairs
 from translution.mixers.cache import Features
 from translution.mixers.relative import RelativeMixer
+from translution.mixers.softmax import join_heads
+from translution.ops import dense
 
 
 class AlphaTranslution(RelativeMixer):
@@ -67,16 +70,30 @@ class AlphaTranslution(RelativeMixer):
             own["u"] = others.pop("u")
         return own, others
 
+    @property
+    def _scale(self) -> float:
+        return self.head_dim**-0.5 / 2
+
+    def _narrow_scores(self, own: Features, others: Features, window: Window) -> Tensor:
+        return self._pair_scores(own["u"] * self._scale, others["w"], window)
+
+    def _add_narrow_values(self, mixed: Tensor, weights: Tensor, others: Features, window: Window) -> Tensor:
+        if self.v_table is None:
+            return mixed
+        return (mixed + self.up(self._pair_values(weights, others["z"], window))) * 0.5
+
     def _scores(self, own: Features, others: Features, window: Window) -> Tensor:
         if "u" not in own:
             return super()._scores(own, others, window)
-        scale = self.head_dim**-0.5 / 2
-        narrow = self._pair_scores(own["u"] * scale, others["w"], window)
-        return narrow.add_((own["q"] * scale) @ others["k"].mT)
+        return self._narrow_scores(own, others, window).add_((own["q"] * self._scale) @ others["k"].mT)
 
     def _values(self, weights: Tensor, others: Features, window: Window) -> Tensor:
-        dense = super()._values(weights, others, window)
-        if self.v_table is None:
-            return dense
-        narrow = self._pair_values(weights, others["z"], window)
-        return (dense + self.up(narrow)) * 0.5
+        return self._add_narrow_values(super()._values(weights, others, window), weights, others, window)
+
+    def _attend(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
+        q, k, v = own["q"], others["k"], others["v"]
+        if "u" not in own or (self.training and self.dropout) or not dense.takes(self.backend, q, k, v):
+            return super()._attend(own, others, window, mask)
+        allowed = allowed_pairs(self.geometry, window, mask, q.device)
+        weights, mixed = dense.attend(self._narrow_scores(own, others, window), q, k, v, allowed, self._scale)
+        return self._add_narrow_values(join_heads(mixed), weights, others, window)

@@ -89,12 +89,6 @@ def _gradients(side: _Operands, x: Tensor, table: Tensor | None) -> tuple[Tensor
     return side.sums.to(x.dtype), None if table is None else side.table_grad.to(table.dtype)
 
 
-def _new_pairs(plan: Plan, like: Tensor, heads: int) -> Tensor:
-    queries, keys = plan.window.shape
-    complete = plan.derived("complete", lambda: int(plan.runs[:, 3].sum()) == queries * keys)
-    return (like.new_empty if complete else like.new_zeros)(len(like), heads, queries, keys)
-
-
 def _addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
@@ -106,16 +100,20 @@ def _run(
     sides = [_Side(tokens, *_addresses(side)) for tokens, side in zip(plan.window.shape, (queries, keys), strict=True)]
     sizes = len(x), heads, *table.shape, torch.get_num_threads(), len(plan.runs)
     call = _Call(*sizes, plan.runs.ctypes.data, *sides, *_addresses((read, write)))
-    status = getattr(libraries()[instruction_set()], name)(ctypes.byref(call), x.element_size())
+    check(getattr(libraries()[instruction_set()], name)(ctypes.byref(call), x.element_size()), x)
+
+
+def check(status: int, x: Tensor) -> None:
+    """Raises what a kernel's status stands for."""
     if status == _INVALID:
-        raise ValueError(f"the plan does not fit a table of shape {tuple(table.shape)} and the window {plan.window}")
+        raise ValueError(f"the plan does not fit the table and the input of shape {tuple(x.shape)}")
     if status == _OUT_OF_RESOURCES:
         raise MemoryError(f"the CPU kernels found no memory or threads for an input of shape {tuple(x.shape)}")
 
 
 def scores_forward(plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
     queries, keys = _inputs(xq, tq), _inputs(xk, tk)
-    scores = _new_pairs(plan, keys.x, heads)
+    scores = keys.x.new_empty(len(xq), heads, *plan.window.shape)
     _run("scores_forward", plan, heads, queries, keys, None, scores)
     return scores.to(xq.dtype)
 
@@ -140,6 +138,6 @@ def values_backward(
     plan: Plan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     keys = _inputs(x, table, backward=True)
-    weights_grad = _new_pairs(plan, keys.x, weights.shape[1])
+    weights_grad = keys.x.new_empty(weights.shape)
     _run("values_backward", plan, weights.shape[1], _inputs(grad, None), keys, _wide(weights), weights_grad)
     return weights_grad.to(weights.dtype), *_gradients(keys, x, table)

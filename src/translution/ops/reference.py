@@ -1,4 +1,4 @@
-"""The definition of both primitives: project every token by every row, then pick each pair's. Autograd does the rest."""
+"""The definition of both primitives: project every token by every row, then pick each pair's vector."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The install is editable, so only these need it to run again.
+BUILT_FROM := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+
+.PHONY: demo test test-slow lint bench gpu
+
+demo: .venv/demo.installed
+	$(BIN)/translution demo
+
+bench: .venv/demo.installed
+	$(BIN)/translution bench
+
+test: .venv/dev.installed
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest -m slow
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/%.installed
+.venv/%.installed: $(BUILT_FROM) | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@
+
+# Needs no network and installs nothing: see docs/gpu.md.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m translution.bench.gpu --tests tests/triton_backend --out gpu-figures.json

@@ -1,0 +1,219 @@
+// α's dense branch in float32: weights = softmax(bias + scale · q · kᵀ) and out = weights · v, and their gradients.
+// One head of one sample at a time, a few queries at a time, so that scores cross memory once in each direction.
+#pragma once
+
+#include <deque>
+#include <limits>
+
+#include "product.h"
+#include "system.h"
+#include "transpose.h"
+
+// (batch, heads, tokens, last axis), with the last axis contiguous. ops/dense.py mirrors these structs.
+struct View {
+  void* data;
+  Index strides[3];
+
+  template <class T = float>
+  T* line(Index b, Index h, Index token) const {
+    return static_cast<T*>(data) + b * strides[0] + h * strides[1] + token * strides[2];
+  }
+};
+
+struct DenseCall {
+  Index batch, heads, queries, keys, head_dim, threads;
+  double scale;
+  View q, k, v, weights;
+  View pairs_in;  // forward: the bias. Backward: the weights' gradient.
+  View out;       // written forward. Backward: its gradient, read.
+  View allowed;   // forward: bytes, or null for all pairs
+  View bias_grad, q_grad, k_grad, v_grad;
+};
+
+// e^x for x ≤ 0, to about one unit in the last place: 2^n times Taylor's series on the remainder.
+INLINE Vec<float> exp_negative(Vec<float> x) {
+  constexpr float kRound = 12582912.f;  // adding 1.5 · 2²³ leaves the nearest integer in the low bits
+  const Vec<float> shifted = x * 1.44269504f + kRound, n = shifted - kRound;
+  const Vec<float> r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Vec<float> sum = r * (1.f / 5040) + 1.f / 720;
+  UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) sum = sum * r + term;
+  typedef std::uint32_t Bits __attribute__((vector_size(kBytes)));
+  return keep<float>(~(Mask<float>)(x < -87.f), sum * (Vec<float>)(((Bits)shifted + 127) << 23));
+}
+
+class DenseWorker {
+ public:
+  explicit DenseWorker(const DenseCall& call)
+      : call_(call),
+        keys_(round_up(call.keys, L)),
+        width_(round_up(call.head_dim, L)),
+        turned_(call.head_dim * keys_),
+        packed_(call.keys * width_),
+        scores_(kQueryBlock * keys_),
+        lines_(kQueryBlock * width_),
+        k_grad_(call.k_grad.data ? call.keys * width_ : 0),
+        v_grad_(call.k_grad.data ? call.keys * width_ : 0) {
+    clear(turned_.get(), call.head_dim * keys_);
+  }
+
+  void forward(Index b, Index h) {
+    begin(b, h, call_.k, call_.v);
+    for (Index first = 0; first < call_.queries; first += kQueryBlock) {
+      const Index count = std::min(kQueryBlock, call_.queries - first);
+      const Index keys = call_.allowed.data ? keys_in_use<unsigned char>(call_.allowed, first, count) : call_.keys;
+      against_keys(call_.q, first, count, keys);
+      for (Index i = 0; i < count; ++i) softmax(first + i, scores_.get() + i * keys_, keys);
+      over_keys(first, count, keys, call_.out, 1);
+    }
+  }
+
+  void backward(Index b, Index h) {
+    begin(b, h, call_.v, call_.k);
+    clear(k_grad_.get(), call_.keys * width_), clear(v_grad_.get(), call_.keys * width_);
+    for (Index first = 0; first < call_.queries; first += kQueryBlock) {
+      const Index count = std::min(kQueryBlock, call_.queries - first);
+      const Index keys = keys_in_use<float>(call_.weights, first, count);
+      against_keys(call_.out, first, count, keys);
+      for (Index i = 0; i < count; ++i) softmax_backward(first + i, scores_.get() + i * keys_, keys);
+      over_keys(first, count, keys, call_.q_grad, call_.scale);
+      pack(call_.q, first, count, lines_.get());
+      multiply<true>(lines_.get(), width_, width_, scores_.get(), keys_, 1, count, keys, k_grad_.get());
+      pack(call_.out, first, count, lines_.get());
+      const float* weights = line(call_.weights, first);
+      multiply<true>(lines_.get(), width_, width_, weights, call_.weights.strides[2], 1, count, keys, v_grad_.get());
+    }
+    unpack(k_grad_.get(), 0, call_.keys, call_.k_grad, call_.scale);
+    unpack(v_grad_.get(), 0, call_.keys, call_.v_grad, 1);
+  }
+
+ private:
+  static constexpr int L = kLanes<float>;
+  static constexpr Index kQueryBlock = 32;
+  static constexpr float kBlocked = -std::numeric_limits<float>::infinity();
+
+  float* line(const View& view, Index token) const { return view.line(b_, h_, token); }
+
+  void begin(Index b, Index h, const View& to_turn, const View& to_pack) {
+    b_ = b, h_ = h;
+    auto turned = [&](Index d) { return turned_.get() + d * keys_; };
+    transpose<float>(call_.keys, call_.head_dim, [&](Index j) { return line(to_turn, j); }, turned);
+    pack(to_pack, 0, call_.keys, packed_.get());
+  }
+
+  void pack(const View& view, Index first, Index count, float* to) const {
+    for (Index i = 0; i < count; ++i, to += width_) {
+      std::fill(std::copy_n(line(view, first + i), call_.head_dim, to), to + width_, 0.f);
+    }
+  }
+
+  void unpack(const float* from, Index first, Index count, const View& view, float scale) const {
+    for (Index i = 0; i < count; ++i, from += width_) {
+      std::transform(from, from + call_.head_dim, line(view, first + i), [scale](float x) { return x * scale; });
+    }
+  }
+
+  // One past the last key that any of these queries uses. A causal layer skips the rest.
+  template <class T>
+  Index keys_in_use(const View& view, Index first, Index count) const {
+    Index used = 0;
+    for (Index i = first + count - 1; i >= first; --i) {
+      const T* row = view.line<T>(b_, h_, i);
+      Index end = call_.keys;
+      while (end > used && row[end - 1] == 0) --end;
+      used = end;
+    }
+    return used;
+  }
+
+  // out[column][lane] = Σ_step left[step][lane] · right[step][column]. `left` and `out` have lines `stride` apart.
+  template <bool kAdd>
+  static void multiply(const float* left, Index stride, Index lanes, const float* right, Index step_stride,
+                       Index column_stride, Index steps, Index columns, float* out) {
+    for (Index lane = 0, taken; lane < lanes; lane += taken) {
+      taken = round_up(lanes - lane, L) == 4 * L ? 2 * L : std::min<Index>(lanes - lane, kPanel<float>);
+      with_vectors<float>(taken, [&](auto vectors) LAMBDA {
+        auto lines = [=](Index step) LAMBDA { return left + step * stride + lane; };
+        auto emit = [=](Index column, int v, Vec<float> sum) LAMBDA {
+          float* to = out + column * stride + lane + v * L;
+          kAdd ? add_to(to, sum) : store(to, sum);
+        };
+        product<float, vectors()>(lines, {right, step_stride, column_stride, right}, steps, 0, columns, emit);
+      });
+    }
+  }
+
+  // scores = view's lines · turnedᵀ
+  void against_keys(const View& view, Index first, Index count, Index keys) const {
+    const float* lines = line(view, first);
+    multiply<false>(turned_.get(), keys_, keys, lines, 1, view.strides[2], call_.head_dim, count, scores_.get());
+  }
+
+  // view's lines = scale · scores · packed
+  void over_keys(Index first, Index count, Index keys, const View& view, float scale) const {
+    multiply<false>(packed_.get(), width_, width_, scores_.get(), 1, keys_, keys, count, lines_.get());
+    unpack(lines_.get(), first, count, view, scale);
+  }
+
+  static float total(Vec<float> lanes) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < L; ++i) sum += lanes[i];
+    return sum;
+  }
+
+  void write_row(const float* row, Index keys, float* to) const {
+    std::fill(std::copy_n(row, keys, to), to + call_.keys, 0.f);
+  }
+
+  void softmax(Index query, float* row, Index keys) const {
+    const float *bias = line(call_.pairs_in, query), scale = call_.scale;
+    for (Index j = 0; j < keys; ++j) row[j] = row[j] * scale + bias[j];
+    if (call_.allowed.data) {
+      const auto* allowed = call_.allowed.line<unsigned char>(b_, h_, query);
+      for (Index j = 0; j < keys; ++j) row[j] = allowed[j] ? row[j] : kBlocked;
+    }
+    std::fill(row + keys, row + round_up(keys, L), kBlocked);
+    Vec<float> peaks = Vec<float>{} + std::numeric_limits<float>::lowest(), sums = {};
+    for (Index j = 0; j < keys; j += L) peaks = load(row + j) > peaks ? load(row + j) : peaks;
+    float peak = peaks[0];
+    UNROLL for (int i = 1; i < L; ++i) peak = std::max(peak, peaks[i]);
+    for (Index j = 0; j < keys; j += L) {
+      const Vec<float> value = exp_negative(load(row + j) - peak);
+      store(row + j, value);
+      sums += value;
+    }
+    const float sum = total(sums), factor = sum == 0 ? 0 : 1 / sum;  // a query with no keys gets zeros
+    for (Index j = 0; j < keys; j += L) store(row + j, load(row + j) * factor);
+    write_row(row, keys, line(call_.weights, query));
+  }
+
+  void softmax_backward(Index query, float* row, Index keys) const {
+    const float *weights = line(call_.weights, query), *more = line(call_.pairs_in, query);
+    for (Index j = 0; j < keys; ++j) row[j] = (row[j] + more[j]) * weights[j];
+    std::fill(row + keys, row + round_up(keys, L), 0.f);
+    Vec<float> sums = {};
+    for (Index j = 0; j < keys; j += L) sums += load(row + j);
+    const float sum = total(sums);
+    for (Index j = 0; j < keys; ++j) row[j] -= sum * weights[j];
+    write_row(row, keys, line(call_.bias_grad, query));
+  }
+
+  const DenseCall& call_;
+  const Index keys_, width_;  // both padded to whole vectors
+  const Buffer<float> turned_, packed_;  // one of k and v as [channel][key], and the other as [key][channel]
+  const Buffer<float> scores_, lines_, k_grad_, v_grad_;
+  Index b_ = 0, h_ = 0;
+};
+
+inline void run_dense(const DenseCall& call) {
+  const bool backward = call.bias_grad.data;
+  const Index items = call.batch * call.heads, parts = std::min(call.threads, items);
+  prefer_huge_pages((backward ? call.bias_grad : call.weights).data, items * call.queries * call.keys * sizeof(float));
+  std::deque<DenseWorker> workers;
+  for (Index part = 0; part < parts; ++part) workers.emplace_back(call);
+  in_parallel(parts, [&](Index part) {
+    for (Index item = items * part / parts; item < items * (part + 1) / parts; ++item) {
+      const Index b = item / call.heads, h = item % call.heads;
+      backward ? workers[part].backward(b, h) : workers[part].forward(b, h);
+    }
+  });
+}

@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks a result against the reference before it times it."""

@@ -1,0 +1,121 @@
+"""Checks one layer against the float64 reference, then times its forward and backward beside its rivals."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from translution.bench import measure, rivals
+from translution.bench.cases import Case
+from translution.geometry import plan_pairs, query_blocks
+from translution.mixers.registry import create_mixer, resolve_mixers
+from translution.mixers.relative import RelativeMixer
+from translution.ops import dispatch
+
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
+CHECKED_QUERIES = 16
+GATHER_LIMIT = 2e8  # elements in the gathered matrices and the per-pair vectors of one table
+
+
+def build(case: Case, backend: str, device: torch.device) -> RelativeMixer:
+    (spec,) = resolve_mixers(case.mixer, 1)
+    with device:
+        layer = create_mixer(spec, case.dim, case.heads, case.grid, causal=case.causal, class_token=case.class_token)
+    if not isinstance(layer, RelativeMixer) or not layer.relative:
+        raise ValueError(f"bench times 'translution' and 'alpha' with at least one table, got {case.mixer!r}")
+    layer.backend = backend
+    return layer
+
+
+def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
+
+
+def check(layer: RelativeMixer, x: Tensor, dtype: torch.dtype) -> float:
+    """The largest relative error in the output and in any gradient. It raises if that is past the tolerance.
+
+    The layer runs on the whole input. The reference is too dear for that, so the loss covers only the last queries of
+    the first and the last sample.
+    """
+    samples, tokens = sorted({0, len(x) - 1}), x.shape[1]
+    start = max(tokens - (CHECKED_QUERIES if tokens < 1024 else 2), 0)
+    home = torch.device("cpu") if x.device.type == "mps" else x.device  # Apple's GPUs have no float64
+    exact = copy.deepcopy(layer).to(home).double()
+    exact.backend = "reference"
+    exact_x = x.detach()[samples].to(home).double().requires_grad_()
+    wanted = exact(exact_x, queries=(start, tokens))
+    upstream = torch.randn_like(wanted)
+    expected = [wanted, *torch.autograd.grad(wanted, [exact_x, *exact.parameters()], upstream)]
+    with precision(x.device, dtype):
+        y = layer(x)[samples, start:]
+    x_grad, *grads = torch.autograd.grad(y, [x, *layer.parameters()], upstream.to(y))
+    pairs = zip([y, x_grad[samples], *grads], expected, strict=True)
+    errors = torch.stack([(found.to(home) - true).abs().max() / true.abs().max().clamp(1e-6) for found, true in pairs])
+    if not (error := errors.max().item()) <= TOLERANCE[dtype]:
+        raise RuntimeError(f"{layer} is off from the reference by {error:.1e}, past {TOLERANCE[dtype]:.0e}")
+    return error
+
+
+def useful_flops(layer: RelativeMixer, batch: int) -> float:
+    """6 · batch · pairs · in · out for each table: one product forward and two backward."""
+    geometry = layer.geometry
+    blocks = query_blocks(geometry, geometry.whole(geometry.grid))
+    pairs = sum(int(plan_pairs.__wrapped__(geometry, block).runs[:, 3].sum()) for block in blocks)
+    return 6.0 * batch * pairs * sum(table[0].numel() for table in _tables(layer))
+
+
+def _tables(layer: RelativeMixer) -> list[Tensor]:
+    return [table for table in (layer.q_table, layer.k_table, layer.v_table) if table is not None]
+
+
+def run_case(
+    case: Case, *, backend: str, device: torch.device, dtype: torch.dtype, seconds: float, gather: bool = True
+) -> dict[str, Any]:
+    """One row of figures. Times are in seconds; memory is in bytes, beyond the weights and their gradients."""
+    torch.manual_seed(0)
+    layer = build(case, backend, device)
+    tokens, table = layer.geometry.tokens(case.grid), _tables(layer)[0]
+    x = torch.randn(case.batch, tokens, case.dim, device=device, requires_grad=True)
+    upstream = torch.randn_like(x, dtype=dtype)
+    error = check(layer, x, dtype)
+
+    def training_step(module: nn.Module, forward: Callable[[Tensor], Tensor] | None = None) -> measure.Step:
+        def step() -> None:
+            with precision(device, dtype):
+                y = (forward or module)(x)
+            torch.autograd.grad(y, [x, *module.parameters()], upstream)
+
+        return step
+
+    def memory(step: measure.Step) -> int | None:
+        peak = measure.peak_bytes(step, device)
+        return None if peak is None else max(peak - sum(weight.nbytes for weight in layer.parameters()), 0)
+
+    matmul, matmul_flops = measure.matmul_step(device, dtype)
+    attention = training_step(*rivals.multihead_attention(case.dim, case.heads, case.causal, device))
+    steps = {"layer": training_step(layer), "attention": attention, "matmul": matmul}
+    peak = memory(steps["layer"])
+    times = measure.median_seconds(steps, device, seconds)
+    shared = any(axis.sharing in ("clip", "log") for axis in layer.geometry.axes)  # these skip most of the products
+    rate = matmul_flops / times["matmul"]
+    row = {
+        "mixer": case.mixer,
+        "input": case.label,
+        "backend": backend if backend == "reference" else dispatch.resolve(backend, device, dtype),
+        "parameters": sum(weight.numel() for weight in layer.parameters()),
+        "error": error,
+        "seconds": times["layer"],
+        "bytes": peak,
+        "matmul_flops_per_second": rate,
+        "share_of_matmul": None if shared else useful_flops(layer, case.batch) / times["layer"] / rate,
+        "times_attention": times["layer"] / times["attention"],
+    }
+    gathered = tokens**2 * (table.shape[1] + 2 * case.batch) * table.shape[2]
+    if gather and layer.relative == "qkv" and gathered < GATHER_LIMIT:
+        step = training_step(rivals.per_pair_gather(layer))
+        row["gather_bytes"] = memory(step)
+        row["gather_seconds"] = measure.median_seconds({"gather": step}, device, 0)["gather"]
+    return row

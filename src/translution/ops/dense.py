@@ -1,0 +1,91 @@
+"""α's dense branch and softmax in one native call. It is a shortcut: plain PyTorch computes the same everywhere else."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from translution.ops import native
+
+_VIEWS = ("q", "k", "v", "weights", "pairs_in", "out", "allowed", "bias_grad", "q_grad", "k_grad", "v_grad")
+_FEWEST_QUERIES = 8  # for fewer, as in decoding, rearranging the keys costs more than it saves
+
+
+class _View(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3)]
+
+
+class _Call(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("batch", "heads", "queries", "keys", "head_dim", "threads")),
+        ("scale", ctypes.c_double),
+        *((name, _View) for name in _VIEWS),
+    ]
+
+
+def takes(backend: str, *tensors: Tensor) -> bool:
+    """Whether `attend` can run on these, of which the first is (batch, heads, queries, ...), and is likely to pay."""
+    if backend not in ("auto", "native") or torch.compiler.is_compiling():
+        return False
+    for x in tensors:
+        if type(x) is not Tensor or x.dtype != torch.float32 or not x.numel() or unpack_dual(x).tangent is not None:
+            return False
+    batch, heads, queries, _ = tensors[0].shape
+    enough = queries >= _FEWEST_QUERIES and batch * heads >= torch.get_num_threads()
+    return enough and native.unsupported(tensors[0].device, torch.float32) is None
+
+
+def attend(
+    bias: Tensor, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """`weights = softmax(bias + scale · q · kᵀ)` over the allowed pairs, and `weights · v`, for tensors that it `takes`.
+
+    `q`, `k` and `v` are (batch, heads, tokens, head_dim). A query with no allowed key gets zeros.
+    """
+    batch, heads, queries, keys = bias.shape
+    shapes = [(batch, heads, tokens, q.shape[-1]) for tokens in (queries, keys, keys)]
+    if [x.shape for x in (q, k, v)] != shapes or not all(
+        x.is_cpu and x.dtype == torch.float32 for x in (bias, q, k, v)
+    ):
+        raise ValueError(
+            f"q, k and v must be float32 on the CPU, of shapes {shapes}, got {[x.shape for x in (q, k, v)]}"
+        )
+    if allowed is not None:
+        allowed = allowed.to("cpu", torch.bool).expand(*allowed.shape[:-1], keys).contiguous().expand(bias.shape)
+    return _Attend.apply(bias, q, k, v, allowed, scale)  # type: ignore[no-any-return]
+
+
+def _run(scale: float, **tensors: Tensor | None) -> None:
+    held = {name: x if x.stride(3) == 1 else x.contiguous() for name, x in tensors.items() if x is not None}
+    views = {name: _View(x.data_ptr(), x.stride()[:3]) for name, x in held.items()}
+    call = _Call(*held["weights"].shape, held["q"].shape[3], torch.get_num_threads(), scale, **views)
+    native.check(native.libraries()[native.instruction_set()].dense(ctypes.byref(call)), held["q"])
+
+
+def _token_major(like: Tensor) -> Tensor:
+    """A new (batch, heads, tokens, head_dim) tensor whose heads can be joined without a copy."""
+    batch, heads, tokens, head_dim = like.shape
+    return like.new_empty_strided(like.shape, (tokens * heads * head_dim, head_dim, heads * head_dim, 1))
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, bias: Tensor, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        weights, out = bias.new_empty(bias.shape), _token_major(q)
+        _run(scale, q=q, k=k, v=v, weights=weights, pairs_in=bias, out=out, allowed=allowed)
+        ctx.save_for_backward(q, k, v, weights)
+        ctx.scale = scale
+        return weights, out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, weights_grad: Tensor, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, weights = ctx.saved_tensors
+        grads = torch.empty_like(weights), _token_major(q), _token_major(k), _token_major(v)
+        named = dict(zip(_VIEWS[-4:], grads, strict=True))
+        _run(ctx.scale, q=q, k=k, v=v, weights=weights, pairs_in=weights_grad, out=out_grad, **named)
+        return *grads, None, None

@@ -1,0 +1,87 @@
+"""The benchmark's own logic. No test here depends on how long anything takes."""
+
+import json
+
+import pytest
+import torch
+
+from cases import assert_agrees, results
+from translution import AlphaTranslution, Translution
+from translution.bench import decoding, layers, measure, rivals
+from translution.bench.cases import SUITES
+from translution.cli import main
+from translution.ops import native
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def small_matmul(monkeypatch):
+    monkeypatch.setattr(
+        measure, "matmul_step", lambda device, dtype: (lambda: torch.ones(8, 8) @ torch.ones(8, 8), 1e3)
+    )
+
+
+def test_own_case_prints_and_saves(tmp_path, capsys):
+    flags = "--mixer alpha:rank=2 --grid 2 3 --class-token --dim 8 --heads 2 --seconds 0"
+    assert main(["bench", *flags.split(), "--out", str(tmp_path / "figures.json")]) == 0
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    (row,) = figures["suites"]["own"]
+    assert figures["machine"]["torch"] == torch.__version__
+    assert row["backend"] == "native" and row["error"] < 1e-5 and "gather_seconds" in row
+    assert "2 × 3 + class, batch 8, dim 8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--grid 3", "need --mixer"),
+        ("--mixer attention", "at least one table"),
+        ("--mixer alpha --batch-size 0", "got 0"),
+    ],
+)
+def test_mistakes(flags, message, capsys):
+    assert main(["bench", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_a_wrong_kernel_is_never_timed(monkeypatch, factor):
+    right = native.values_backward
+    monkeypatch.setattr(native, "values_backward", lambda *args: [grad * factor for grad in right(*args)])
+    with pytest.raises(RuntimeError, match="off from the reference"):
+        layers.check(Translution(8, 2, 5), torch.randn(3, 5, 8, requires_grad=True), torch.float32)
+
+
+def test_useful_flops():
+    assert layers.useful_flops(Translution(12, 3, (2, 3), class_token=True), 5) == 18 * 5 * 49 * 12 * 12
+    assert layers.useful_flops(Translution(12, 3, 6, causal=True, relative="kv"), 5) == 12 * 5 * 21 * 12 * 12
+
+
+@pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
+def test_the_gather_computes_the_same_layer(kind):
+    layer, x = kind(8, 2, 9, causal=True), torch.randn(2, 9, 8)
+    assert_agrees(results(rivals.per_pair_gather(layer), x), results(layer, x), 1e-5)
+
+
+def test_causal_attention_is_causal():
+    (module, forward), x = rivals.multihead_attention(8, 2, True, CPU), torch.randn(2, 5, 8, requires_grad=True)
+    torch.testing.assert_close(forward(x), module(x, x, x, attn_mask=torch.ones(5, 5).triu(1).bool())[0])
+
+
+def test_peak_memory_sees_a_freed_tensor():
+    peak = measure.peak_bytes(lambda: torch.ones(25_000_000), CPU)
+    if peak is None:
+        pytest.skip("this system cannot reset a process's peak memory")
+    assert 95e6 < peak < 130e6
+
+
+def test_every_case_builds():
+    for case in (case for cases in SUITES.values() for case in cases):
+        assert layers.build(case, "auto", torch.device("meta")).geometry.grid == case.grid
+
+
+def test_decoding_covers_each_mixer(monkeypatch):
+    monkeypatch.setattr(decoding, "CONTEXT", 12)
+    monkeypatch.setattr(decoding, "CACHED_TOKENS", 8)
+    assert [row["mixer"] for row in decoding.run_decoding(backend="auto", device=CPU)] == list(decoding.MIXERS)
