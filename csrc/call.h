@@ -13,7 +13,7 @@ struct Side {
   Index tokens;
   const void* x;      // (batch, tokens, width): width_in with a table, else width_out
   const void* table;  // (rows, width_in, width_out)
-  void* sums;         // like x. Only the span of tokens that the runs touch is written.
+  void* sums;         // like x, and zero on entry
   void* table_grad;   // like table. All of it is written.
 };
 

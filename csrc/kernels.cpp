@@ -1,4 +1,5 @@
 // The C interface. This file is compiled into one library per instruction set, and knows nothing of Python or PyTorch.
+#include "decoding.h"
 #include "dense.h"
 #include "primitives.h"
 #include "schedule.h"
@@ -18,6 +19,9 @@ static int guarded(Work work) {
 template <class Kernel>
 static int run(const Call* call, int element_bytes) {
   if (!call->valid() || (element_bytes != 4 && element_bytes != 8)) return kInvalid;
+  if (!call->keys.sums && few_queries(*call)) {  // only the backward kernels have sums for the keys
+    return guarded([=] { element_bytes == 4 ? run_few_queries<float>(*call) : run_few_queries<double>(*call); });
+  }
   return guarded([=] { element_bytes == 4 ? run_call<float, Kernel>(*call) : run_call<double, Kernel>(*call); });
 }
 

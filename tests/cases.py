@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 from translution import AlphaTranslution, Translution
 
 SUBSETS = ["", "q", "k", "v", "qk", "qv", "kv", "qkv"]
+SHARING = ("none", "clip", "log", "wrap", "absolute", "none")
 
 
 @st.composite
-def geometries(draw, longest=(19, 5, 3)):
+def geometries(draw, longest=(19, 5, 3), modes=SHARING):
     """A layer's geometry options, and the grid of an input that it takes."""
     rank = draw(st.integers(1, 3))
     sizes = st.lists(st.integers(1, longest[rank - 1]), min_size=rank, max_size=rank)
     grid, other = draw(sizes), draw(sizes)
-    sharing = draw(st.sampled_from(["none", "clip", "log", "wrap", "absolute", "none"]))
+    sharing = draw(st.sampled_from(modes))
     order = draw(st.sampled_from(["plain", "class_token"] + ["causal"] * (sharing != "wrap")))
     options = {"grid": grid, "sharing": sharing, "causal": order == "causal", "class_token": order == "class_token"}
     if sharing in ("clip", "log"):
@@ -31,9 +32,9 @@ def geometries(draw, longest=(19, 5, 3)):
 
 
 @st.composite
-def layers(draw, batches=(1, 2, 3, 5, 16, 17, 37), widths=(1, 3, 7, 8, 13, 24)):
+def layers(draw, batches=(1, 2, 3, 5, 16, 17, 37), widths=(1, 3, 7, 8, 13, 24), modes=SHARING):
     """A layer with an input and the keywords of a call."""
-    options, grid = draw(geometries())
+    options, grid = draw(geometries(modes=modes))
     torch.manual_seed(draw(st.integers(0, 99)))
     alpha, relative = draw(st.booleans()), draw(st.sampled_from(SUBSETS[::-1]))
     dim, heads, head_dim = draw(st.sampled_from([1, 5, 16, 50])), draw(st.integers(1, 3)), draw(st.sampled_from(widths))

@@ -79,7 +79,7 @@ def test_fixed_weights_in_a_window_give_convolution(backend):
 
 @pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
 @settings(max_examples=40)
-@given(case=geometries().filter(lambda case: case[0]["sharing"] != "absolute"))
+@given(case=geometries(modes=("none", "clip", "log", "wrap")))
 def test_sharing_equals_copied_rows(kind, case):
     options, grid = case
     shared = kind(4, 2, **options)

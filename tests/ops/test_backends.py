@@ -11,7 +11,7 @@ from cases import assert_agrees, assert_matches_reference, layers, results
 from translution import AlphaTranslution, Translution
 from translution.geometry import blocks
 from translution.mixers import blockwise
-from translution.ops import compute, dense, dispatch, native, portable
+from translution.ops import compute, dense, dispatch, native, planning, portable
 
 
 @pytest.fixture(params=native.INSTRUCTION_SETS)
@@ -19,6 +19,13 @@ def instruction_set(request, monkeypatch):
     if request.param not in native.libraries():
         pytest.skip(f"this processor does not run {request.param}")
     monkeypatch.setenv("TRANSLUTION_ISA", request.param)
+
+
+@pytest.fixture
+def every_row_far(monkeypatch):
+    monkeypatch.setattr(planning, "_CPU_CALL_COST", -1e12)
+    for name in ("plan_scores", "plan_values"):
+        monkeypatch.setattr(compute, name, getattr(planning, name).__wrapped__)
 
 
 @pytest.fixture
@@ -46,6 +53,18 @@ def test_native_threads_and_sample_blocks(instruction_set, threads, count, kind,
     first = results(layer, x, "native")
     assert_agrees(first, expected, 2e-5)
     assert_agrees(results(layer, x, "native"), first, 0)
+
+
+@settings(max_examples=60)
+@given(case=layers(batches=(1, 2)), count=st.integers(1, 2))
+def test_native_with_few_queries(instruction_set, case, count):
+    layer, x, call = case
+    assert_matches_reference(layer, x, "native", queries=(max(x.shape[1] - count, 0), x.shape[1]), **call)
+
+
+def test_native_with_few_queries_on_threads(instruction_set, threads):
+    threads(3)
+    assert_matches_reference(Translution(50, 2, 90, causal=True), torch.randn(2, 90, 50), "native", queries=(88, 90))
 
 
 @settings(max_examples=40)
@@ -96,9 +115,8 @@ def test_portable(monkeypatch, budget, case):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @settings(max_examples=80)
-@given(case=layers(batches=(1, 3)).filter(lambda case: case[0].geometry.axes[0].sharing in ("clip", "log")))
-def test_far_field(monkeypatch, backend, case):
-    monkeypatch.setattr(compute, "_CPU_CALL_COST", -1e12)  # every row goes to the far field
+@given(case=layers(batches=(1, 3), modes=("clip", "log")))
+def test_far_field(every_row_far, backend, case):
     layer, x, call = case
     assert_matches_reference(layer, x, backend, **call)
 

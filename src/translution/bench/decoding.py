@@ -21,7 +21,7 @@ def _next(stream: Iterator[Tensor]) -> tuple[int, float]:
 
 
 def run_decoding(*, backend: str, device: torch.device) -> Iterator[dict[str, Any]]:
-    """One row for each mixer in a byte-level `gpt-a` at batch 1. Times are seconds per token, after the prompt's pass."""
+    """One row for each mixer in a byte-level `gpt-a` at batch 1. Times are per token, after the prompt's pass."""
     torch.manual_seed(0)
     prompt = torch.randint(256, (1, CONTEXT - CACHED_TOKENS), device=device)
     models: dict[str, Any] = {

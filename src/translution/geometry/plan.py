@@ -87,12 +87,15 @@ def _spell_out(runs: Ints) -> Ints:
 def _span_runs(geometry: Geometry, window: Window, keys: Span) -> Ints:
     """The runs between the window's queries and one span of keys, in token numbers."""
     first, grid, queries = int(geometry.class_token), window.grid, window.queries
-    parts = [_diagonals(geometry, grid, (max(queries[0], first), queries[1]), (max(keys[0], first), keys[1]))]
-    if first and queries[0] == 0 < queries[1]:
-        parts.append(_single(0, np.arange(*keys)))
-    if first and keys[0] == 0 < keys[1]:
-        parts.append(_single(np.arange(max(queries[0], 1), queries[1]), 0))
-    runs = np.concatenate(parts)
+    if queries[1] - queries[0] == 1:  # decoding plans anew for each token, so this must be quick
+        runs = _single(queries[0], np.arange(*keys))
+    else:
+        parts = [_diagonals(geometry, grid, (max(queries[0], first), queries[1]), (max(keys[0], first), keys[1]))]
+        if first and queries[0] == 0 < queries[1]:
+            parts.append(_single(0, np.arange(*keys)))
+        if first and keys[0] == 0 < keys[1]:
+            parts.append(_single(np.arange(max(queries[0], 1), queries[1]), 0))
+        runs = np.concatenate(parts)
     runs = runs[geometry.attends(runs[:, 1], runs[:, 2], grid)]
     if geometry.absolute:
         runs = _single(*_spell_out(runs)[:, 1:].T)
@@ -101,7 +104,10 @@ def _span_runs(geometry: Geometry, window: Window, keys: Span) -> Ints:
 
 
 def _single(query: Any, key: Any) -> Ints:
-    return np.stack(np.broadcast_arrays(0, query, key, 1), axis=1, dtype=np.int64)
+    """A run of length 1 for each pair. The caller fills in the rows."""
+    runs = np.ones((np.broadcast(query, key).size, 4), np.int64)
+    runs[:, 1], runs[:, 2] = query, key
+    return runs
 
 
 def _diagonals(geometry: Geometry, grid: tuple[int, ...], queries: Span, keys: Span) -> Ints:

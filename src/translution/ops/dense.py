@@ -1,4 +1,4 @@
-"""α's dense branch and softmax in one native call. It is a shortcut: plain PyTorch computes the same everywhere else."""
+"""α's dense branch and softmax in one native call. Wherever this cannot run, plain PyTorch does the same."""
 
 import ctypes
 from typing import Any
@@ -40,7 +40,7 @@ def takes(backend: str, *tensors: Tensor) -> bool:
 def attend(
     bias: Tensor, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """`weights = softmax(bias + scale · q · kᵀ)` over the allowed pairs, and `weights · v`, for tensors that it `takes`.
+    """`weights = softmax(bias + scale · q · kᵀ)` over the allowed pairs, and `weights · v`. Ask `takes` first.
 
     `q`, `k` and `v` are (batch, heads, tokens, head_dim). A query with no allowed key gets zeros.
     """
@@ -66,7 +66,7 @@ def _run(scale: float, **tensors: Tensor | None) -> None:
 
 def _token_major(like: Tensor) -> Tensor:
     """A new (batch, heads, tokens, head_dim) tensor whose heads can be joined without a copy."""
-    batch, heads, tokens, head_dim = like.shape
+    _, heads, tokens, head_dim = like.shape
     return like.new_empty_strided(like.shape, (tokens * heads * head_dim, head_dim, heads * head_dim, 1))
 
 

@@ -1,0 +1,86 @@
+"""Checks the ops' inputs and finds their plan, once for each combination of shapes."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from translution.geometry import Geometry, Plan, Window, Workload, plan_pairs
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_CPU_CALL_COST, _GPU_CALL_COST = 3e6, 1e9
+
+
+class Form(NamedTuple):
+    """All of a tensor but its values."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def batch(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+
+def describe(*tensors: Tensor | None) -> list[Any]:
+    return [None if x is None else Form(x.shape, x.dtype, x.device) for x in tensors]
+
+
+def expect(
+    name: str, x: Form | Tensor, shape: tuple[int | None, ...], like: Form | Tensor, any_float: bool = False
+) -> None:
+    """Checks a tensor's device, dtype and shape, in which None stands for any positive size."""
+    fits = [size > 0 if wanted is None else size == wanted for size, wanted in zip(x.shape, shape, strict=False)]
+    if len(x.shape) != len(shape) or not all(fits):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape ({wanted}), got {tuple(x.shape)}")
+    if x.dtype not in _FLOATS or not (any_float or x.dtype == like.dtype):
+        raise TypeError(f"{name} must be {like.dtype if like.dtype in _FLOATS else 'floating point'}, got {x.dtype}")
+    if x.device != like.device:
+        raise ValueError(f"{name} must be on {like.device}, got {x.device}")
+
+
+def _parse(text: str, numbers: tuple[int, ...]) -> tuple[Geometry, Window, int]:
+    geometry = Geometry.parse(text)
+    grid, ends = numbers[: len(geometry.axes)], numbers[len(geometry.axes) :]
+    spans = tuple(zip(ends[::2], ends[1::2], strict=True))
+    if len(spans) < 2 or min(grid) < 0 or not all(0 <= low <= high <= geometry.tokens(grid) for low, high in spans):
+        raise ValueError(f"a window must be a grid, then spans of queries and keys within it, got {numbers}")
+    geometry.check_fits(grid)
+    return geometry, Window(grid, spans[0], spans[1:]), geometry.rows
+
+
+def _plan(geometry: Geometry, window: Window, x: Form, table: Form, heads: int) -> Plan:
+    _, width_in, width_out = table.shape
+    if heads < 1 or width_out % heads:
+        raise ValueError(f"heads must divide the table's {width_out} outputs, got {heads}")
+    call_cost = _CPU_CALL_COST if x.device.type == "cpu" else _GPU_CALL_COST
+    batch = 1 << max(x.batch.bit_length() - 1, 0)  # rounded, so that similar batches share a plan
+    return plan_pairs(geometry, window, Workload(batch, width_in, width_out, heads, call_cost))
+
+
+@lru_cache(maxsize=256)
+def plan_scores(
+    xq: Form, xk: Form, tq: Form | None, tk: Form | None, heads: int, text: str, numbers: tuple[int, ...]
+) -> Plan:
+    geometry, window, rows = _parse(text, numbers)
+    table = tk if tq is None else tq
+    if table is None:
+        raise ValueError("pair scores need a table for the queries, the keys or both, got none")
+    expect("a table", table, (rows, None, None), xq, any_float=True)
+    for name, x, own, tokens in zip(("queries", "keys"), (xq, xk), (tq, tk), window.shape, strict=True):
+        if own is not None:
+            expect(f"the table of the {name}", own, tuple(table.shape), xq, any_float=True)
+        expect(f"the {name}", x, (xq.batch, tokens, table.shape[2 if own is None else 1]), xq)
+    return _plan(geometry, window, xq, table, heads)
+
+
+@lru_cache(maxsize=256)
+def plan_values(weights: Form, x: Form, table: Form, text: str, numbers: tuple[int, ...]) -> Plan:
+    geometry, window, rows = _parse(text, numbers)
+    expect("the table", table, (rows, None, None), x, any_float=True)
+    expect("the values", x, (x.batch, window.shape[1], table.shape[1]), x)
+    expect("the weights", weights, (x.batch, None, *window.shape), x)
+    return _plan(geometry, window, x, table, weights.shape[1])
