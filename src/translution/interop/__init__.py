@@ -1,0 +1,1 @@
+"""Bridges to models made elsewhere."""

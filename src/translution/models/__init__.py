@@ -1,0 +1,1 @@
+"""Models built from one block, and their creation, resizing, saving and generation."""

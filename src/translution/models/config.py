@@ -1,0 +1,152 @@
+"""Everything that decides a model's shape and function, checked and with no default left open."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from translution import checks
+from translution.checks import one_of
+from translution.mixers.registry import resolve
+from translution.mixers.spec import MAX_BLOCKS, MixerSpec, format_value
+
+MAX_SIZE = 2**24
+POSITIONS = ("auto", "learned", "none")
+STEMS = ("patch", "linear", "polyphase")
+
+
+def whole(name: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:
+    """`value` as an int, if it is a whole number within the bounds."""
+    if checks.whole(name, value, least) > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value}")
+    return int(value)
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    """One size for each of `rank` axes, from one size for all or a sequence."""
+    sizes = value if has_axes(value) else [value] * rank
+    if len(sizes) != rank:
+        raise ValueError(f"{name} must be one size or {rank}, one per axis; got {value!r}")
+    return tuple(whole(name, size) for size in sizes)
+
+
+def has_axes(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """What every family has. In a built model's config, `positions` is "learned" or "none", never "auto"."""
+
+    family: ClassVar[str]
+
+    dim: int
+    heads: int
+    head_dim: int
+    mlp_dim: int
+    dropout: float
+    positions: str
+    mixers: tuple[MixerSpec, ...]
+
+    def __post_init__(self) -> None:
+        self._require_whole("dim", "heads", "head_dim", "mlp_dim")
+        whole("depth", self.depth, most=MAX_BLOCKS)
+        one_of("positions", self.positions, POSITIONS)
+        object.__setattr__(self, "dropout", checks.probability("dropout", self.dropout))
+
+    def _require_whole(self, *names: str) -> None:
+        for name in names:
+            object.__setattr__(self, name, whole(name, getattr(self, name)))
+
+    @property
+    def depth(self) -> int:
+        return len(self.mixers)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The token grid that the mixers are built for."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config as JSON holds it. A back end is a choice of the machine, so it is left out."""
+        values = {field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.name != "mixers"}
+        mixers = [
+            {"name": spec.name, **{key: _plain(value) for key, value in spec.options.items() if key != "backend"}}
+            for spec in self.mixers
+        ]
+        return {"family": self.family, **values, "mixers": mixers}
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTConfig(ModelConfig):
+    family: ClassVar[str] = "vit"
+
+    image_size: tuple[int, ...]
+    patch_size: tuple[int, ...]
+    channels: int
+    classes: int
+    stem: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_whole("channels", "classes")
+        one_of("stem", self.stem, STEMS)
+        rank = next((len(sizes) for sizes in (self.image_size, self.patch_size) if has_axes(sizes)), 2)
+        if not 1 <= rank <= 3:
+            raise ValueError(f"a ViT takes 1 to 3 axes, got image_size {self.image_size}, patch_size {self.patch_size}")
+        for name in ("image_size", "patch_size"):
+            object.__setattr__(self, name, per_axis(name, getattr(self, name), rank))
+        self.grid_of(self.image_size)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.grid_of(self.image_size)
+
+    def grid_of(self, image_size: Sequence[int]) -> tuple[int, ...]:
+        """The grid of patches in an image of this size."""
+        axes = list(zip(image_size, self.patch_size, strict=True))
+        if any(size % patch or size < patch for size, patch in axes):
+            nearest = [max(1, round(size / patch)) * patch for size, patch in axes]
+            raise ValueError(
+                f"image size {format_value(list(image_size))} is not a multiple of the patch size "
+                f"{format_value(self.patch_size)}; {format_value(nearest)} would be"
+            )
+        return tuple(size // patch for size, patch in axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTConfig(ModelConfig):
+    family: ClassVar[str] = "gpt"
+
+    context: int
+    vocab: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_whole("context", "vocab")
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return (self.context,)
+
+
+CONFIGS: dict[str, type[ModelConfig]] = {"vit": ViTConfig, "gpt": GPTConfig}
+
+
+def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
+    """The inverse of `ModelConfig.to_dict`."""
+    options = dict(values)
+    family = options.pop("family", None)
+    one_of("family", family, list(CONFIGS))
+    expected = {field.name for field in fields(CONFIGS[family])}
+    for problem, keys in (("missing", expected - options.keys()), ("unknown", options.keys() - expected)):
+        if keys:
+            raise ValueError(f"{problem} option(s) for a {family}: {', '.join(sorted(keys))}")
+    mixers = options.pop("mixers")
+    if not isinstance(mixers, list) or not all(isinstance(mixer, dict) and "name" in mixer for mixer in mixers):
+        raise ValueError('mixers must be a list of objects, each with a "name"')
+    specs = (MixerSpec(mixer["name"], {k: v for k, v in mixer.items() if k != "name"}) for mixer in mixers)
+    return CONFIGS[family](**options, mixers=tuple(map(resolve, specs)))

@@ -1,0 +1,85 @@
+"""Stems: images or volumes in, one token per patch out."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from translution.models.config import ViTConfig
+
+
+class Stem(nn.Module):
+    """Cuts (batch, channels, *size) into patches and projects each to a token.
+
+    "patch" is the paper's: LayerNorm, Linear, LayerNorm. "linear" has no norms, so it keeps each patch's brightness.
+    "polyphase" is "patch" on a grid whose phase follows the image's content.
+    """
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.patch_size = config.patch_size
+        self.polyphase = config.stem == "polyphase"
+        width = config.channels * math.prod(config.patch_size)
+        norm = nn.Identity if config.stem == "linear" else nn.LayerNorm
+        self.patch_norm = norm(width)
+        self.proj = nn.Linear(width, config.dim)
+        self.norm = norm(config.dim)
+
+    def forward(self, images: Tensor, *, keep: Tensor | None = None) -> Tensor:
+        """(batch, patches, dim). Patches that are False in `keep` are zeroed first, whatever they hold."""
+        if self.polyphase:
+            images = roll_back(images, self.phase(images))
+        patches = patchify(images, self.patch_size)
+        if keep is not None:
+            patches = patches.masked_fill(~keep[..., None], 0)
+        return self.norm(self.proj(self.patch_norm(patches)))
+
+    def phase(self, images: Tensor) -> Tensor:
+        """(batch, axes): the pixel at which each image's first patch starts."""
+        if self.polyphase:
+            return best_phase(images, self.patch_size)
+        return images.new_zeros(images.shape[0], len(self.patch_size), dtype=torch.long)
+
+
+def _split(x: Tensor, patch_size: tuple[int, ...]) -> Tensor:
+    """(..., *size) as (..., grid₀, patch₀, grid₁, patch₁, ...)."""
+    rank = len(patch_size)
+    axes = [n for size, patch in zip(x.shape[-rank:], patch_size, strict=True) for n in (size // patch, patch)]
+    return x.reshape(*x.shape[:-rank], *axes)
+
+
+def patchify(images: Tensor, patch_size: tuple[int, ...]) -> Tensor:
+    """(batch, channels, *size) as (batch, patches, values), each patch flattened with its channel last."""
+    rank = len(patch_size)
+    x = _split(images, patch_size).permute(0, *range(2, 2 * rank + 2, 2), *range(3, 2 * rank + 2, 2), 1)
+    return x.flatten(rank + 1).flatten(1, rank)
+
+
+def best_phase(images: Tensor, patch_size: tuple[int, ...]) -> Tensor:
+    """(batch, axes): the phase of the patch grid that puts the most energy under a window on each patch.
+
+    Shifting an image round its edges shifts every phase's score with it, so the choice follows the image (Chaman and
+    Dokmanić, arXiv 2011.14214). Under a flat window all phases would tie, and under a symmetric one the two mirror
+    phases of a symmetric object would. Scores are float64, so that the order of summation cannot decide between them.
+    """
+    rank = len(patch_size)
+    x = images.detach().to(torch.float32 if images.device.type == "mps" else torch.float64)
+    energy = (x - x.amin(tuple(range(2, rank + 2)), keepdim=True)).square().sum(1)
+    scores = _split(energy, patch_size).sum(tuple(range(1, 2 * rank, 2)))
+    for axis, patch in enumerate(patch_size):
+        pixel = torch.arange(patch, device=x.device, dtype=x.dtype)
+        place = ((pixel[:, None] - pixel) % patch + 0.5) / patch  # (pixel, phase): where it falls in its patch
+        window = torch.sin(math.pi * place ** (1.2 + 0.1 * axis)).square()  # skewed differently on each axis
+        scores = (scores.movedim(axis + 1, -1) @ window).movedim(-1, axis + 1)
+    best = scores.flatten(1).argmax(1)
+    return torch.stack([best // math.prod(patch_size[i + 1 :]) % patch for i, patch in enumerate(patch_size)], 1)
+
+
+def roll_back(images: Tensor, phase: Tensor) -> Tensor:
+    """Rolls each image so that the pixel at its `phase` comes first."""
+    for axis in range(2, images.ndim):
+        size = images.shape[axis]
+        index = (torch.arange(size, device=images.device) + phase[:, axis - 2, None]) % size
+        shape = [images.shape[0], *(size if other == axis else 1 for other in range(1, images.ndim))]
+        images = images.gather(axis, index.view(shape).expand_as(images))
+    return images

@@ -1,0 +1,210 @@
+"""Saving and loading: a folder with config.json and model.safetensors.
+
+Two files cannot be replaced in one step, so the weights go last and decide. They carry a tag of their config. While a
+save changes the config, the old one also lies beside them under that tag, and `load` prefers it. Wherever a save
+stops, the folder therefore holds the previous model or the new one, whole.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from translution.models.base import Model
+from translution.models.build import assemble, build_empty, check_shapes
+from translution.models.config import ModelConfig, config_from_dict
+from translution.models.create import cast
+from translution.models.memory import check_memory
+
+FORMAT = "translution-model"
+VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+MAX_CONFIG_BYTES = 2**22
+
+_STAGING = ".saving"
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Writes config.json and model.safetensors into `folder`. If it fails, what the folder held is still whole.
+
+    The model may be compiled, or wrapped in DistributedDataParallel; call this on one rank.
+    """
+    model = unwrap(model)
+    save_state(model.config, model.state_dict(), folder)
+
+
+def unwrap(model: nn.Module) -> Model:
+    """The model inside `torch.compile` and data-parallel wrappers."""
+    inner: Any = model
+    while not isinstance(inner, Model):
+        if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            inner = inner.module
+        elif hasattr(inner, "_orig_mod"):
+            inner = inner._orig_mod
+        else:
+            raise TypeError(
+                f"expected a model from create_model, load or from_authors, got {type(inner).__name__}; "
+                "save any other module through its state_dict"
+            )
+    return inner
+
+
+def plain_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`state` under the keys that it would have with no block compiled or checkpointed."""
+    return {_WRAPPERS.sub("", key): value for key, value in state.items()}
+
+
+def save_state(config: ModelConfig, state: Mapping[str, Tensor], folder: str | os.PathLike[str]) -> None:
+    """`save` for weights held apart from their model, such as those gathered from shards."""
+    tensors = {key: value.detach().contiguous() for key, value in plain_state(state).items()}
+    for key, value in tensors.items():
+        if value.is_meta or hasattr(value, "full_tensor"):
+            raise ValueError(f"cannot save {key}: it is {'on the meta device' if value.is_meta else 'sharded'}")
+    shapes = {key: tuple(value.shape) for key, value in tensors.items()}
+    check_shapes(build_empty(config), shapes, "cannot save weights that no longer match the model's config")
+    text = json.dumps({"format": FORMAT, "version": VERSION, **config.to_dict()}, indent=2) + "\n"
+
+    folder = Path(folder).expanduser()
+    _refuse_foreign(folder / CONFIG)
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        (staging / CONFIG).write_text(text, encoding="utf-8")
+        save_file(tensors, staging / WEIGHTS, metadata={"config": hashlib.sha256(text.encode()).hexdigest()[:16]})
+        shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # safetensors ignores the umask
+        _commit(staging, folder)
+    except SafetensorError as error:
+        raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _refuse_foreign(path: Path) -> None:
+    """Other libraries use the same two names. Their models are not ours to replace."""
+    try:
+        foreign = _read_json(path).get("format") != FORMAT
+    except (OSError, ValueError):
+        return
+    if foreign:
+        raise FileExistsError(f"{path} belongs to something other than a translution model; save to another folder")
+
+
+def _commit(staging: Path, folder: Path) -> None:
+    kept = None
+    with suppress(OSError, ValueError), _open_weights(folder / WEIGHTS) as weights:
+        kept = _kept_config(folder, weights)
+    if kept is not None and not kept.exists() and (folder / CONFIG).exists():
+        shutil.copyfile(folder / CONFIG, staging / kept.name)
+        _publish(staging / kept.name, kept)
+    try:
+        _publish(staging / CONFIG, folder / CONFIG)
+        _publish(staging / WEIGHTS, folder / WEIGHTS)
+    except BaseException:
+        if kept is not None and (staging / WEIGHTS).exists():
+            with suppress(OSError):
+                os.replace(kept, folder / CONFIG)
+        raise
+    for stale in folder.glob(".config-*.json"):
+        stale.unlink()
+
+
+def _publish(source: Path, target: Path) -> None:
+    with source.open("rb+") as file:
+        os.fsync(file.fileno())
+    os.replace(source, target)
+
+
+def _kept_config(folder: Path, weights: Any) -> Path:
+    """Where these weights' config lies while a save is replacing config.json."""
+    tag = (weights.metadata() or {}).get("config", "")
+    return folder / f".config-{tag if re.fullmatch('[0-9a-f]{16}', tag) else 'untagged'}.json"
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    backend: str = "auto",
+) -> Any:
+    """Opens a folder written by `save` or by a training run. The model comes in evaluation mode.
+
+    `dtype` defaults to that of the saved weights, and `device` to torch's default device.
+    """
+    folder = Path(folder).expanduser()
+    config = load_config(folder)
+    device = torch.get_default_device() if device is None else torch.device(device)
+    source = f"{folder / WEIGHTS} does not match {CONFIG}"
+    with _open_weights(folder / WEIGHTS) as weights:
+        model = build_empty(config, backend=backend)
+        keys = weights.keys()
+        check_shapes(model, {key: tuple(weights.get_slice(key).get_shape()) for key in keys}, source)
+        saved = weights.get_tensor("norm.weight").dtype
+        check_memory(cast(model, dtype or (saved if saved.is_floating_point else None)), device=device)
+        # Copied, because the file's own tensors are views of a mapping that would break if the file were overwritten.
+        state = {key: weights.get_tensor(key).to(device, dtype, copy=True) for key in keys}
+    return assemble(model, state, source).eval()
+
+
+def load_config(folder: str | os.PathLike[str]) -> ModelConfig:
+    """The config of the model saved in `folder`, without reading its weights."""
+    folder = Path(folder).expanduser()
+    if folder.is_file():
+        raise NotADirectoryError(
+            f"{folder} is a file; expected the folder that holds {CONFIG} and {WEIGHTS} "
+            "(from_authors reads the authors' checkpoints)"
+        )
+    for name in (CONFIG, WEIGHTS):
+        if not (folder / name).is_file():
+            problem = f"it has no {name}" if folder.is_dir() else "there is no such folder"
+            raise FileNotFoundError(f"{folder} is not a saved model: {problem}")
+    with _open_weights(folder / WEIGHTS) as weights:
+        kept = _kept_config(folder, weights)
+    path = kept if kept.exists() else folder / CONFIG
+    values = _read_json(path)
+    if values.pop("format", None) != FORMAT:
+        raise ValueError(f'{path} is not a translution model\'s config: expected "format": "{FORMAT}"')
+    version = values.pop("version", None)
+    if version != VERSION:
+        newer = (
+            "; it is from a newer release, so upgrade translution" if isinstance(version, int) and version > 1 else ""
+        )
+        raise ValueError(f"{path} has format version {version!r}, but this release reads version {VERSION}{newer}")
+    try:
+        return build_empty(config_from_dict(values)).config  # building has the mixers check their options
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is not a model's config: it is larger than {MAX_CONFIG_BYTES:,} bytes")
+    try:
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated or is not JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} is not a model's config: expected a JSON object, got {type(values).__name__}")
+    return values
+
+
+@contextmanager
+def _open_weights(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as weights:
+            yield weights
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
