@@ -3,9 +3,9 @@
 #pragma once
 
 #include <deque>
-#include <limits>
 
 #include "product.h"
+#include "softmax.h"
 #include "system.h"
 #include "transpose.h"
 
@@ -29,17 +29,6 @@ struct DenseCall {
   View allowed;   // forward: bytes, or null for all pairs
   View bias_grad, q_grad, k_grad, v_grad;
 };
-
-// e^x for x ≤ 0, to about one unit in the last place: 2^n times Taylor's series on the remainder.
-INLINE Vec<float> exp_negative(Vec<float> x) {
-  constexpr float kRound = 12582912.f;  // adding 1.5 · 2²³ leaves the nearest integer in the low bits
-  const Vec<float> shifted = x * 1.44269504f + kRound, n = shifted - kRound;
-  const Vec<float> r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  Vec<float> sum = r * (1.f / 5040) + 1.f / 720;
-  UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) sum = sum * r + term;
-  typedef std::uint32_t Bits __attribute__((vector_size(kBytes)));
-  return keep<float>(~(Mask<float>)(x < -87.f), sum * (Vec<float>)(((Bits)shifted + 127) << 23));
-}
 
 class DenseWorker {
  public:
@@ -89,7 +78,6 @@ class DenseWorker {
  private:
   static constexpr int L = kLanes<float>;
   static constexpr Index kQueryBlock = 32;
-  static constexpr float kBlocked = -std::numeric_limits<float>::infinity();
 
   float* line(const View& view, Index token) const { return view.line(b_, h_, token); }
 
@@ -154,12 +142,6 @@ class DenseWorker {
     unpack(lines_.get(), first, count, view, scale);
   }
 
-  static float total(Vec<float> lanes) {
-    float sum = 0;
-    UNROLL for (int i = 0; i < L; ++i) sum += lanes[i];
-    return sum;
-  }
-
   void write_row(const float* row, Index keys, float* to) const {
     std::fill(std::copy_n(row, keys, to), to + call_.keys, 0.f);
   }
@@ -171,18 +153,7 @@ class DenseWorker {
       const auto* allowed = call_.allowed.line<unsigned char>(b_, h_, query);
       for (Index j = 0; j < keys; ++j) row[j] = allowed[j] ? row[j] : kBlocked;
     }
-    std::fill(row + keys, row + round_up(keys, L), kBlocked);
-    Vec<float> peaks = Vec<float>{} + std::numeric_limits<float>::lowest(), sums = {};
-    for (Index j = 0; j < keys; j += L) peaks = load(row + j) > peaks ? load(row + j) : peaks;
-    float peak = peaks[0];
-    UNROLL for (int i = 1; i < L; ++i) peak = std::max(peak, peaks[i]);
-    for (Index j = 0; j < keys; j += L) {
-      const Vec<float> value = exp_negative(load(row + j) - peak);
-      store(row + j, value);
-      sums += value;
-    }
-    const float sum = total(sums), factor = sum == 0 ? 0 : 1 / sum;  // a query with no keys gets zeros
-    for (Index j = 0; j < keys; j += L) store(row + j, load(row + j) * factor);
+    softmax_in_place(row, keys);
     write_row(row, keys, line(call_.weights, query));
   }
 

@@ -3,6 +3,7 @@
 #include "dense.h"
 #include "primitives.h"
 #include "schedule.h"
+#include "step.h"
 
 enum Status { kDone, kInvalid, kOutOfResources };
 
@@ -36,6 +37,8 @@ EXPORT int dense(const DenseCall* call) {
   if (std::min({call->batch, call->heads, call->queries, call->keys, call->head_dim, call->threads}) < 1) return kInvalid;
   return guarded([=] { run_dense(*call); });
 }
+
+EXPORT int step(const StepCall* call) { return call->valid() ? guarded([=] { run_step(*call); }) : kInvalid; }
 
 // The widest instruction set that this processor runs: 0 for the baseline, 1 for AVX2, 2 for AVX-512.
 EXPORT int processor_level() {

@@ -62,6 +62,26 @@ def test_native_with_few_queries(instruction_set, case, count):
     assert_matches_reference(layer, x, "native", queries=(max(x.shape[1] - count, 0), x.shape[1]), **call)
 
 
+@settings(max_examples=60)
+@given(case=layers(batches=(1, 3, 8)), last=st.booleans())
+def test_one_query_without_gradients(instruction_set, case, last):
+    layer, x, call = case
+    query = x.shape[1] - 1 if last else 0
+    with torch.no_grad():
+        actual = layer(x, queries=(query, query + 1), **call)
+    expected = results(layer, x, "reference", torch.float64, **call)["y"][:, query : query + 1]
+    assert_agrees({"y": actual}, {"y": expected}, 2e-5)
+
+
+@pytest.mark.parametrize("relative", ["qkv", "kv", "qv"])
+def test_alpha_step_on_threads(instruction_set, threads, relative):
+    threads(3)
+    layer, x = AlphaTranslution(40, 2, 150, causal=True, relative=relative), torch.randn(2, 150, 40)
+    mask = torch.rand(2, 150) < torch.tensor([[0.7], [0.0]])
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x, mask=mask, queries=(149, 150)), layer(x, mask=mask)[:, 149:])
+
+
 def test_native_with_few_queries_on_threads(instruction_set, threads):
     threads(3)
     assert_matches_reference(Translution(50, 2, 90, causal=True), torch.randn(2, 90, 50), "native", queries=(88, 90))

@@ -13,6 +13,7 @@ from translution.mixers.cache import Features
 from translution.mixers.relative import RelativeMixer
 from translution.mixers.softmax import join_heads
 from translution.ops import dense
+from translution.ops.step import alpha_step
 
 
 class AlphaTranslution(RelativeMixer):
@@ -91,8 +92,15 @@ class AlphaTranslution(RelativeMixer):
         return self._add_narrow_values(super()._values(weights, others, window), weights, others, window)
 
     def _attend(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
+        """Takes a fused CPU kernel where one applies."""
+        if "u" not in own or (self.training and self.dropout):
+            return super()._attend(own, others, window, mask)
         q, k, v = own["q"], others["k"], others["v"]
-        if "u" not in own or (self.training and self.dropout) or not dense.takes(self.backend, q, k, v):
+        if "z" in others and not torch.compiler.is_compiling() and q.shape[2] == 1:
+            features, tables = (q, k, v, own["u"], others["w"], others["z"]), (self.q_table, self.k_table, self.v_table)
+            if both := alpha_step(features, tables, self.geometry, window, mask, self._scale, self.backend):
+                return both[0].lerp_(self.up(both[1]), 0.5)
+        if not dense.takes(self.backend, q, k, v):
             return super()._attend(own, others, window, mask)
         allowed = allowed_pairs(self.geometry, window, mask, q.device)
         weights, mixed = dense.attend(self._narrow_scores(own, others, window), q, k, v, allowed, self._scale)

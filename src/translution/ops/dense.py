@@ -4,7 +4,7 @@ import ctypes
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from translution.ops import native
@@ -13,7 +13,7 @@ _VIEWS = ("q", "k", "v", "weights", "pairs_in", "out", "allowed", "bias_grad", "
 _FEWEST_QUERIES = 8  # for fewer, as in decoding, rearranging the keys costs more than it saves
 
 
-class _View(ctypes.Structure):
+class View(ctypes.Structure):
     _fields_ = [("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3)]
 
 
@@ -21,20 +21,28 @@ class _Call(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int64) for name in ("batch", "heads", "queries", "keys", "head_dim", "threads")),
         ("scale", ctypes.c_double),
-        *((name, _View) for name in _VIEWS),
+        *((name, View) for name in _VIEWS),
     ]
 
 
-def takes(backend: str, *tensors: Tensor) -> bool:
-    """Whether `attend` can run on these, of which the first is (batch, heads, queries, ...), and is likely to pay."""
-    if backend not in ("auto", "native") or torch.compiler.is_compiling():
+def can_run(backend: str, *tensors: Tensor) -> bool:
+    """Whether these are real float32 data for the native kernels, with nothing tracing them."""
+    if backend not in ("auto", "native") or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     for x in tensors:
-        if type(x) is not Tensor or x.dtype != torch.float32 or not x.numel() or unpack_dual(x).tangent is not None:
+        if type(x) not in (Tensor, nn.Parameter) or x.dtype != torch.float32 or not x.is_cpu or not x.numel():
             return False
-    batch, heads, queries, _ = tensors[0].shape
-    enough = queries >= _FEWEST_QUERIES and batch * heads >= torch.get_num_threads()
-    return enough and native.unsupported(tensors[0].device, torch.float32) is None
+        if unpack_dual(x).tangent is not None:
+            return False
+    return native.unsupported(tensors[0].device, torch.float32) is None
+
+
+def takes(backend: str, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether `attend` can run on these, and is likely to pay."""
+    if not can_run(backend, q, k, v):
+        return False
+    batch, heads, queries, _ = q.shape
+    return queries >= _FEWEST_QUERIES and batch * heads >= torch.get_num_threads()
 
 
 def attend(
@@ -59,9 +67,9 @@ def attend(
 
 def _run(scale: float, **tensors: Tensor | None) -> None:
     held = {name: x if x.stride(3) == 1 else x.contiguous() for name, x in tensors.items() if x is not None}
-    views = {name: _View(x.data_ptr(), x.stride()[:3]) for name, x in held.items()}
+    views = {name: View(x.data_ptr(), x.stride()[:3]) for name, x in held.items()}
     call = _Call(*held["weights"].shape, held["q"].shape[3], torch.get_num_threads(), scale, **views)
-    native.check(native.libraries()[native.instruction_set()].dense(ctypes.byref(call)), held["q"])
+    native.check(native.kernels().dense(ctypes.byref(call)), held["q"])
 
 
 def _token_major(like: Tensor) -> Tensor:

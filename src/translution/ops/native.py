@@ -52,6 +52,10 @@ def instruction_set() -> str:
     return name
 
 
+def kernels() -> ctypes.CDLL:
+    return libraries()[instruction_set()]
+
+
 @cache
 def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
@@ -89,7 +93,7 @@ def _gradients(side: _Operands, x: Tensor, table: Tensor | None) -> tuple[Tensor
     return side.sums.to(x.dtype), None if table is None else side.table_grad.to(table.dtype)
 
 
-def _addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
+def addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
@@ -97,10 +101,10 @@ def _run(
     name: str, plan: Plan, heads: int, queries: _Operands, keys: _Operands, read: Tensor | None, write: Tensor | None
 ) -> None:
     x, table = keys.x, queries.table if keys.table is None else keys.table
-    sides = [_Side(tokens, *_addresses(side)) for tokens, side in zip(plan.window.shape, (queries, keys), strict=True)]
+    sides = [_Side(tokens, *addresses(side)) for tokens, side in zip(plan.window.shape, (queries, keys), strict=True)]
     sizes = len(x), heads, *table.shape, torch.get_num_threads(), len(plan.runs)
-    call = _Call(*sizes, plan.runs.ctypes.data, *sides, *_addresses((read, write)))
-    check(getattr(libraries()[instruction_set()], name)(ctypes.byref(call), x.element_size()), x)
+    call = _Call(*sizes, plan.runs.ctypes.data, *sides, *addresses((read, write)))
+    check(getattr(kernels(), name)(ctypes.byref(call), x.element_size()), x)
 
 
 def check(status: int, x: Tensor) -> None:

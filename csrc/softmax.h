@@ -1,0 +1,43 @@
+// Softmax in float32.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "simd.h"
+
+constexpr float kBlocked = -std::numeric_limits<float>::infinity();
+
+INLINE float total(Vec<float> lanes) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < kLanes<float>; ++i) sum += lanes[i];
+  return sum;
+}
+
+// e^x for x ≤ 0, to about one unit in the last place: 2^n times Taylor's series on the remainder.
+INLINE Vec<float> exp_negative(Vec<float> x) {
+  constexpr float kRound = 12582912.f;  // adding 1.5 · 2²³ leaves the nearest integer in the low bits
+  const Vec<float> shifted = x * 1.44269504f + kRound, n = shifted - kRound;
+  const Vec<float> r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Vec<float> sum = r * (1.f / 5040) + 1.f / 720;
+  UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) sum = sum * r + term;
+  typedef std::uint32_t Bits __attribute__((vector_size(kBytes)));
+  return keep<float>(~(Mask<float>)(x < -87.f), sum * (Vec<float>)(((Bits)shifted + 127) << 23));
+}
+
+// `row` has room up to a whole vector.
+inline void softmax_in_place(float* row, Index keys) {
+  constexpr int L = kLanes<float>;
+  std::fill(row + keys, row + round_up(keys, L), kBlocked);
+  Vec<float> peaks = Vec<float>{} + std::numeric_limits<float>::lowest(), sums = {};
+  for (Index j = 0; j < keys; j += L) peaks = load(row + j) > peaks ? load(row + j) : peaks;
+  float peak = peaks[0];
+  UNROLL for (int i = 1; i < L; ++i) peak = std::max(peak, peaks[i]);
+  for (Index j = 0; j < keys; j += L) {
+    const Vec<float> value = exp_negative(load(row + j) - peak);
+    store(row + j, value);
+    sums += value;
+  }
+  const float sum = total(sums), factor = sum == 0 ? 0 : 1 / sum;  // a query with no keys gets zeros
+  for (Index j = 0; j < keys; j += L) store(row + j, load(row + j) * factor);
+}

@@ -1,0 +1,81 @@
+// One decoding step of α in float32, whole: both branches' scores, the softmax, and both branches' values. A step is
+// so little work that separate calls would cost more than the arithmetic.
+#pragma once
+
+#include "decoding.h"
+#include "dense.h"
+
+// ops/step.py mirrors this struct. The narrow views have one head.
+struct StepCall {
+  Index batch, heads, keys, head_dim, rank, rows, threads;
+  double scale;
+  const Index* key_rows;  // each key's row, or -1 if it does not attend
+  const float *q_table, *k_table, *v_table;  // the first two may be null
+  View q, k, v, u, w, z, allowed;
+  View out, narrow_out;
+
+  bool valid() const {
+    if (std::min({batch, heads, keys, head_dim, rank, threads}) < 1) return false;
+    return std::all_of(key_rows, key_rows + keys, [this](Index row) { return row < rows; });
+  }
+};
+
+INLINE float dot(const float* a, const float* b, Index count) {
+  Vec<float> sums = {};
+  Index i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) sums += load(a + i) * load(b + i);
+  return std::inner_product(a + i, a + count, b + i, i ? total(sums) : 0.f);
+}
+
+INLINE void add_scaled(float* __restrict to, float factor, const float* __restrict from, Index count) {
+  for (Index i = 0; i < count; ++i) to[i] += factor * from[i];
+}
+
+// Threads take a share of the keys each, so that each table row is read once, and meet for the softmax.
+inline void run_step(const StepCall& c) {
+  constexpr Index kKeysWorthAThread = 64;
+  const Index width = c.heads * c.rank, inner = c.heads * c.head_dim, padded = round_up(c.keys, kLanes<float>);
+  const Index parts = std::clamp<Index>(c.batch * c.keys / kKeysWorthAThread, 1, c.threads);
+  const Index stride = round_up(2 * width + c.batch * (inner + width), 64);
+  std::vector<float> scores(c.batch * c.heads * padded, kBlocked), scratch(parts * stride);
+
+  auto each_pair = [&](auto visit) {
+    in_parallel(parts, [&](Index part) {
+      for (Index j = c.keys * (part + 1) / parts - 1; j >= c.keys * part / parts; --j) {  // rows ascend
+        for (Index b = 0; b < c.batch && c.key_rows[j] >= 0; ++b) {
+          if (!c.allowed.data || c.allowed.line<unsigned char>(b, 0, 0)[j]) visit(b, j, scratch.data() + part * stride);
+        }
+      }
+    });
+  };
+  auto project = [&](const float* x, const float* table, Index j, float* to) -> const float* {
+    if (!table) return x;
+    vector_times(x, table + c.key_rows[j] * width * width, width, width, to);
+    return to;
+  };
+
+  each_pair([&](Index b, Index j, float* own) {
+    const float* u = project(c.u.line(b, 0, 0), c.q_table, j, own);
+    const float* w = project(c.w.line(b, 0, j), c.k_table, j, own + width);
+    for (Index h = 0; h < c.heads; ++h) {
+      const float both = dot(u + h * c.rank, w + h * c.rank, c.rank) + dot(c.q.line(b, h, 0), c.k.line(b, h, j), c.head_dim);
+      scores[(b * c.heads + h) * padded + j] = both * float(c.scale);
+    }
+  });
+  for (Index i = 0; i < c.batch * c.heads; ++i) softmax_in_place(scores.data() + i * padded, c.keys);
+  each_pair([&](Index b, Index j, float* own) {
+    const float* z = project(c.z.line(b, 0, j), c.v_table, j, own);
+    float* sums = own + 2 * width + b * (inner + width);
+    for (Index h = 0; h < c.heads; ++h) {
+      const float weight = scores[(b * c.heads + h) * padded + j];
+      add_scaled(sums + h * c.head_dim, weight, c.v.line(b, h, j), c.head_dim);
+      add_scaled(sums + inner + h * c.rank, weight, z + h * c.rank, c.rank);
+    }
+  });
+  for (Index b = 0; b < c.batch; ++b) {
+    float* sums = scratch.data() + 2 * width + b * (inner + width);
+    for (Index part = 1; part < parts; ++part) add_scaled(sums, 1, sums + part * stride, inner + width);
+    std::copy_n(sums, inner, c.out.line(b, 0, 0));
+    std::copy_n(sums + inner, width, c.narrow_out.line(b, 0, 0));
+  }
+}
