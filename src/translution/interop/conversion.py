@@ -1,0 +1,171 @@
+"""Gives a pretrained transformer α's relative branch."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
+from numbers import Integral
+from typing import Any, TypeVar
+
+from torch import nn
+
+from translution import checks, memory
+from translution.geometry import Geometry
+from translution.interop.branch import Branch
+from translution.interop.host import Converted, Host
+from translution.mixers.registry import resolve
+from translution.mixers.spec import MixerSpec, parse_mixers
+
+Model = TypeVar("Model", bound=nn.Module)
+
+SUPPORTED = "Hugging Face GPT-2, Llama, Mistral, Qwen2, Qwen3, BERT and ViT, and timm's VisionTransformer"
+OPTIONS = ("rank", "relative", "sharing", "radius", "backend")
+DEFAULT_RANK, DEFAULT_SHARE = 4, 0.05  # the default rank shrinks until the branches are at most this share of the host
+
+_LIBRARIES = {"transformers": "huggingface", "timm": "timm_vit"}
+
+
+def convert(
+    pretrained: Model,
+    mixer: str | Sequence[str] | None = None,
+    layers: Iterable[int] | None = None,
+    *,
+    freeze: bool = False,
+) -> Model:
+    """Adds α-Translution's relative branch to a model's attention, in place, and returns the model.
+
+    Its output stays the same until the branch is trained. If this raises, the model is as it was.
+
+    Args:
+        pretrained: a Hugging Face GPT-2, Llama, Mistral, Qwen2, Qwen3, BERT or ViT with any head, or timm's
+            `VisionTransformer`. It may be wrapped by PEFT.
+        mixer: an α mixer string such as "alpha:rank=8,radius=16", or one for each of `layers`. Options left out are
+            chosen to suit the host.
+        layers: the indices of the blocks to convert, or all.
+        freeze: leave only the branches trainable.
+    """
+    checks.flag("freeze", freeze)
+    host = find_host(pretrained, to_change=True)
+    indices = _indices(layers, len(host.attentions))
+    specs = parse_mixers("alpha" if mixer is None else mixer)
+    if len(specs) == 1 and (mixer is None or (isinstance(mixer, str) and "*" not in mixer)):
+        specs *= len(indices)
+    if len(specs) != len(indices):
+        raise ValueError(f"mixer {mixer!r} names {len(specs)} block(s), but {len(indices)} are to be converted")
+    defaults = _defaults(host)
+    branches = {i: build_branch(host, _options(spec, defaults)) for i, spec in zip(indices, specs, strict=True)}
+    allocate(host, branches)
+    attach(host, branches)
+    if freeze:
+        freeze_host(host)
+    return pretrained
+
+
+def find_host(model: Any, *, to_change: bool = False) -> Host:
+    """The supported model inside any PEFT, `torch.compile` and data-parallel wrappers."""
+    while isinstance(model, nn.Module):
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            if to_change:
+                raise TypeError(f"{type(model).__name__} would not see the new parameters: convert before wrapping")
+            model = model.module
+        elif hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        elif hasattr(type(model), "get_base_model"):
+            model = model.get_base_model()  # type: ignore[operator]
+        else:
+            break
+    origins = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    for library, module in _LIBRARIES.items():
+        if library in origins and (host := import_module(f"translution.interop.{module}").describe(model)):
+            return host
+    raise TypeError(f"{type(model).__name__} is not a supported host; expected one of {SUPPORTED}")
+
+
+def _indices(layers: Iterable[int] | None, depth: int) -> list[int]:
+    if layers is not None and (not isinstance(layers, Iterable) or isinstance(layers, str)):
+        raise TypeError(f"layers must be a list of block indices, such as [0, -1], got {layers!r}")
+    given = list(range(depth) if layers is None else layers)
+    for index in given:
+        if isinstance(index, bool) or not isinstance(index, Integral):
+            raise TypeError(f"layers must hold integers, got {index!r}")
+        if not -depth <= index < depth:
+            raise ValueError(f"layers names block {index}, but the model has blocks 0 to {depth - 1}")
+    indices = [int(index) % depth for index in given]
+    if not indices or len(set(indices)) < len(indices):
+        raise ValueError(f"layers must name at least one block and none twice, got {given}")
+    return indices
+
+
+def _defaults(host: Host) -> dict[str, Any]:
+    sharing = {"sharing": "log", "radius": 4} if len(host.grid) == 1 else {"sharing": "clip", "radius": 2}
+    room = DEFAULT_SHARE * _count(host.model) / len(host.attentions)
+    for rank in range(DEFAULT_RANK, 0, -1):
+        options = {"rank": rank, "relative": "qkv", **sharing, "backend": "auto"}
+        if _count(build_branch(host, options)) <= room:
+            break
+    return options
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _options(spec: MixerSpec, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    if spec.name != "alpha":
+        raise ValueError(f"convert takes an 'alpha' mixer, the one that keeps the host's attention, got {spec.name!r}")
+    for key in spec.options:
+        if key not in OPTIONS:
+            raise ValueError(f"convert has no mixer option {key!r}; expected one of {', '.join(OPTIONS)}")
+    given = {key: value for key, value in resolve(spec).options.items() if key in spec.options}
+    return {**defaults, **({"radius": None} if given.get("sharing") == "none" else {}), **given}
+
+
+def build_branch(host: Host, options: Mapping[str, Any]) -> Branch:
+    """One block's branch, on the meta device. `options` may name another grid than the host's."""
+    geometry = Geometry.create(
+        options.get("grid", host.grid),
+        causal=host.causal,
+        class_token=host.class_token,
+        sharing=checks.one_of("sharing", options["sharing"], ("none", "clip", "log")),
+        radius=options["radius"],
+    )
+    rest = {key: options[key] for key in ("rank", "relative", "backend")}
+    return Branch(host.dim, host.heads, host.head_dim, geometry, **rest)
+
+
+def allocate(host: Host, branches: Mapping[int, Branch]) -> None:
+    """Checks that each block can take its branch, and initialises that on the block's device. The host is untouched."""
+    for index, branch in branches.items():
+        layer = host.attentions[index]
+        if isinstance(layer, Converted):
+            raise ValueError(f"block {index} is already converted; leave it out of layers, or start from a fresh copy")
+        if type(layer) is not host.plain or ("forward" in vars(layer) and not hasattr(layer, "_hf_hook")):
+            raise TypeError(
+                f"block {index}'s attention is a wrapped or patched {type(layer).__name__}; "
+                f"convert needs a plain {host.plain.__name__}"
+            )
+        if hasattr(layer, "_hf_hook") and host.weight(index).is_meta:
+            raise ValueError(f"block {index} is offloaded; load the model with a device_map that keeps it on a device")
+        floats = (p for p in (host.weight(index), *host.model.parameters()) if p.is_floating_point())
+        branch.to(next(p.dtype for p in floats if p.element_size() > 1))
+    for device in {host.weight(index).device for index in branches}:
+        here = [branch for index, branch in branches.items() if host.weight(index).device == device]
+        size = sum(parameter.nbytes for branch in here for parameter in branch.parameters())
+        memory.require(size, device, "the added branches", "sharing=log, a smaller radius or a smaller rank")
+        for branch in here:
+            branch.to_empty(device=device).reset_parameters()
+
+
+def attach(host: Host, branches: Mapping[int, Branch]) -> None:
+    if not host.branches():
+        host.prepare()
+    for index, branch in branches.items():
+        layer = host.attentions[index]
+        layer.__class__ = host.converted
+        layer.translution = branch.train(layer.training)
+        if hasattr(layer, "_old_forward"):  # where a device_map's hook keeps the method that it wraps
+            layer._old_forward = host.converted.forward.__get__(layer)
+
+
+def freeze_host(host: Host) -> None:
+    host.model.requires_grad_(False)
+    for branch in host.branches().values():
+        branch.requires_grad_(True)
