@@ -54,7 +54,8 @@ struct FlushSubnormals {
 #endif
 };
 
-// Runs task(0) to task(parts - 1) at once. Tasks must not throw. OpenMP lends the threads that PyTorch has spinning.
+// Runs task(0) to task(parts - 1) at once. Tasks must not throw. OpenMP lends PyTorch's own team of threads,
+// whole: asking for a smaller one would end the others.
 template <class Task>
 void in_parallel(Index parts, Task task) {
   auto run = [&](Index part) {
@@ -63,7 +64,7 @@ void in_parallel(Index parts, Task task) {
   };
   if (parts == 1) return run(0);
 #if defined(_OPENMP)
-#pragma omp parallel for schedule(static, 1) num_threads(parts)
+#pragma omp parallel for schedule(static, 1)
   for (Index part = 0; part < parts; ++part) run(part);
 #else
   struct Threads : std::vector<std::thread> {
