@@ -1,0 +1,96 @@
+"""The command line.
+
+A command is a module here with a dataclass `Options` and a function `run(options)`, and optionally its own
+`parse(args)`. It imports torch only inside `run`, so that help and mistakes in flags are answered at once.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from translution import __version__
+
+# name: (module, summary)
+COMMANDS = {
+    "train": ("train", "Train a model on images, volumes or text."),
+    "evaluate": ("evaluate", "Score a run on a split of some data."),
+    "predict": ("predict", "Classify images or volumes with a run."),
+    "generate": ("generate", "Continue a text with a run."),
+    "bench": ("bench", "Check the layers, then time them beside torch.mm and attention."),
+    "import": ("import_", "Turn a checkpoint of the authors' scripts into a model folder."),
+}
+
+_MISTAKES = (ValueError, TypeError, OSError, MemoryError, ImportError, FloatingPointError)
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+
+
+class UsageError(ValueError):
+    """The command line itself is wrong."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status. With TRANSLUTION_DEBUG=1, errors keep their traceback."""
+    args = list(sys.argv[1:] if argv is None else argv)
+    try:
+        _dispatch(args)
+        sys.stdout.flush()
+    except SystemExit as done:  # a command's --help
+        if not isinstance(done.code, int | None):
+            raise
+        return done.code or 0
+    except KeyboardInterrupt as interrupt:
+        _complain(str(interrupt) or "interrupted")
+        return 128 + getattr(interrupt, "number", signal.SIGINT)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (*_MISTAKES, RuntimeError) as error:
+        message = _explain(error)
+        if message is None or os.environ.get("TRANSLUTION_DEBUG") == "1":
+            raise
+        _complain(f"error: {message}")
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+def _dispatch(args: list[str]) -> None:
+    if not args or args[0] in ("-h", "--help"):
+        print(_help())
+    elif args[0] == "--version":
+        print(f"translution {__version__}")
+    elif args[0] not in COMMANDS:
+        raise UsageError(f"unknown command {args[0]!r}; expected one of {', '.join(COMMANDS)}")
+    else:
+        from translution.cli.parsing import parse
+
+        command = import_module(f"translution.cli.{COMMANDS[args[0]][0]}")
+        own = getattr(command, "parse", None)
+        command.run(own(args[1:]) if own else parse(command.Options, args[0], args[1:]))
+
+
+def _help() -> str:
+    rows = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: translution COMMAND [OPTIONS]\n\n"
+        "Translution: attention with its own Q, K and V matrix for every offset.\n\n"
+        f"commands:\n{rows}\n\n"
+        "`translution COMMAND --help` lists a command's options, and `translution --version` gives the release."
+    )
+
+
+def _explain(error: Exception) -> str | None:
+    """What to tell the user, or None for a fault of the program, which keeps its traceback."""
+    if isinstance(error, _MISTAKES):
+        return str(error) or type(error).__name__
+    if any(sign in str(error) for sign in _OUT_OF_MEMORY):
+        cause = str(error).partition("\n")[0]
+        return f"out of memory; use a smaller --batch-size, or in training --accumulate ({cause})"
+    return None
+
+
+def _complain(message: str) -> None:
+    """Prints one line. A file's name may hold line breaks or terminal escapes, which are shown rather than obeyed."""
+    line = "".join(c if c.isprintable() else " " if c == "\n" else ascii(c)[1:-1] for c in message)
+    print(f"translution: {line}", file=sys.stderr, flush=True)

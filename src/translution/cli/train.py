@@ -1,0 +1,38 @@
+"""`translution train`."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tyro.conf import Positional
+
+from translution.cli import parsing
+from translution.training.options import TrainOptions
+from translution.training.presets import inherited
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainOptions):
+    """Train a model on images, volumes or text. The data decides the task."""
+
+    data: Positional[str]
+    """Class folders of images, IDX files, 'mnist', an .npz file, text files, or train.bin and val.bin."""
+    out: str
+    """The folder for the run."""
+
+
+def parse(args: Sequence[str]) -> Options:
+    """Reads the flags twice: to learn the preset and the starting model, and then over the defaults that they bring."""
+    given = parsing.parse(Options, "train", args, sizes=True)
+    defaults = inherited(given)
+    return parsing.parse(Options, "train", args, default=given.updated(**defaults), sizes=True) if defaults else given
+
+
+def run(options: Options) -> None:
+    from translution.training.evaluation import describe
+    from translution.training.loop import fit
+    from translution.training.world import is_first
+
+    metrics = fit(options.data, options.out, options)
+    if is_first():
+        print(f"validation {describe(metrics)}; the run is in {shlex.quote(options.out)}")

@@ -1,0 +1,85 @@
+"""Checkpoints: one file with the weights, AdamW's moments and the step, always whole and never sharded.
+
+Batches, dropout and the rate are functions of the seed and the step, so nothing else is needed to resume. The file has
+its own copy of the weights, because it and model.safetensors cannot be replaced in one step.
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from translution.models.base import Model
+from translution.models.storage import save_state
+from translution.training.folder import CHECKPOINT, RUN, VERSION, check_version, replacing
+from translution.training.parallel import fill, gather
+from translution.training.world import World
+
+FORMAT = "translution-checkpoint"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def save_weights(model: Model, folder: Path, world: World) -> dict[str, torch.Tensor]:
+    """Writes the folder's config.json and model.safetensors. Every process must call; the first gets the weights."""
+    weights = gather(dict(model.named_parameters()), world)
+    with world.together():
+        if world.first:
+            save_state(model.config, weights, folder)
+    return weights
+
+
+def save_checkpoint(
+    model: Model, optimizer: torch.optim.Optimizer, folder: Path, world: World, *, step: int, seconds: float
+) -> None:
+    tensors = {f"weight.{name}": weight for name, weight in save_weights(model, folder, world).items()}
+    states = {name: optimizer.state[p] for name, p in model.named_parameters() if optimizer.state.get(p)}
+    tensors |= gather({f"{key}.{name}": state[key] for name, state in states.items() for key in MOMENTS}, world)
+    header = {"format": FORMAT, "version": str(VERSION), "step": str(step), "seconds": repr(seconds)}
+    with world.together():
+        if world.first:
+            with replacing(folder / CHECKPOINT) as path:
+                try:
+                    save_file(tensors, path, metadata=header)
+                except SafetensorError as error:
+                    raise OSError(f"could not write {folder / CHECKPOINT}: {error}") from error
+                shutil.copymode(folder / RUN, path)  # safetensors ignores the umask
+
+
+def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path) -> tuple[int, float]:
+    """Restores the model and the optimiser, however they are sharded. Returns the steps done and their seconds."""
+    path = folder / CHECKPOINT
+    with _opened(path) as file:
+        header, keys = file.metadata(), set(file.keys())
+    check_version(path, header, FORMAT)
+    try:
+        step, seconds = int(header["step"]), float(header["seconds"])
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: expected a step and seconds in its header, got {header}") from error
+
+    def restore(target: torch.Tensor, key: str) -> torch.Tensor:
+        with _opened(path) as file:  # once a tensor, or the mapped pages would add up to a second copy of the state
+            if key not in keys or tuple(file.get_slice(key).get_shape()) != target.shape:
+                raise ValueError(f"{path} is not this run's: expected {key} of shape {tuple(target.shape)}")
+            return fill(target, file.get_tensor(key))
+
+    for name, parameter in model.named_parameters():
+        restore(parameter, f"weight.{name}")
+        if f"{MOMENTS[0]}.{name}" in keys:
+            state = {key: restore(torch.empty_like(parameter), f"{key}.{name}") for key in MOMENTS}
+            where = parameter.device if optimizer.defaults["fused"] else "cpu"
+            optimizer.state[parameter] = {"step": torch.tensor(step, dtype=torch.float32, device=where), **state}
+    return step, seconds
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error

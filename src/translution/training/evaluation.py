@@ -1,0 +1,208 @@
+"""Scoring a model on a split, with the same result on any number of processes."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from translution.checks import one_of, whole
+from translution.data.description import Description, ImageDescription, TextDescription, load_description
+from translution.data.loading import Split, reopen_data
+from translution.data.options import Canvas, DataOptions
+from translution.mixers.spec import format_value
+from translution.models.storage import load
+from translution.training.finetune import resize_for
+from translution.training.options import Precision
+from translution.training.step import count_targets, summed_loss
+from translution.training.world import World, join
+
+IMAGES_AT_ONCE = 64
+TOKENS_AT_ONCE = 4096
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    split: str | None = None,
+    canvas: Canvas | None = None,
+    image_size: int | Sequence[int] | None = None,
+    context: int | None = None,
+    resize: bool = False,
+    examples: int | None = None,
+    batch_size: int | None = None,
+    skip_bad: bool = False,
+    precision: str = "float32",
+    device: str = "auto",
+    backend: str = "auto",
+    note: Callable[[str], object] = lambda line: None,
+) -> dict[str, Any]:
+    """Scores the run's last weights on a split of `data`, by default the validation split.
+
+    The keywords are the flags of `translution evaluate`. `note` is told what was held out or skipped.
+    """
+    one_of("precision", precision, get_args(Precision))
+    for name, value in (("examples", examples), ("batch_size", batch_size)):
+        if value is not None:
+            whole(name, value)
+    with join(str(device)) as world:
+        model, trained = open_run(run, device=world.device, backend=backend)
+        description = _at_size(trained, image_size, context)
+        if description != trained:
+            model = resize_for(model, description) if resize else _takes(model, description)
+        opened = reopen_data(os.fspath(data), description, canvas=canvas, skip_bad=skip_bad)
+        for line in opened.notes if world.first else ():
+            note(line)
+        usual = TOKENS_AT_ONCE // description.context if isinstance(description, TextDescription) else IMAGES_AT_ONCE
+        size = batch_size or max(1, usual)
+        metrics = score(model, opened.split(split), world, batch_size=size, precision=precision, limit=examples)
+    if not math.isfinite(metrics["loss"]):
+        raise FloatingPointError(f"the loss of {run} on {data} is {metrics['loss']}; its weights or the data overflow")
+    return metrics
+
+
+def open_run(run: str | os.PathLike[str], *, device: torch.device, backend: str = "auto") -> tuple[Any, Description]:
+    """A run's model, and the description that turns files or text into its inputs."""
+    model = load(run, device=device, dtype=torch.float32, backend=backend)
+    description = load_description(Path(run).expanduser())
+    for name, value in description.model_options().items():
+        if getattr(model.config, name, None) != value:
+            raise ValueError(
+                f"{run} holds parts of two runs: {name} is {value} in data.json, "
+                f"but {getattr(model.config, name, None)} in config.json"
+            )
+    return model, description
+
+
+@torch.no_grad()
+def score(
+    model: nn.Module,
+    split: Split,
+    world: World,
+    *,
+    batch_size: int,
+    precision: str = "float32",
+    limit: int | None = None,
+    between: Callable[[], object] = lambda: None,
+) -> dict[str, Any]:
+    """The metrics over a split, or over `limit` examples of it. `between` is called before each batch.
+
+    Each process takes up to `batch_size` examples at a time. All make the same number of calls to the model, as a
+    sharded one needs, and each example is counted once.
+    """
+    description = split.description
+    classes = len(description.classes) if isinstance(description, ImageDescription) else 0
+    chosen = _choose(len(split), limit)
+    loss = counted = top1 = top5 = 0.0
+    ranked = torch.zeros(2, len(chosen) if classes == 2 else 0)  # each example's margin for class 1, and its label
+    was_training = model.training
+    model.eval()
+    try:
+        for start in range(0, len(chosen), batch_size * world.size):
+            between()
+            places = range(len(chosen))[start : start + batch_size * world.size]
+            places = places[world.share(len(places))]
+            inputs, targets = split.examples([chosen[place] for place in places or [0]])
+            with world.autocast(precision):
+                logits = model(inputs.to(world.device))
+            if not places:
+                continue
+            counted += count_targets(targets)
+            loss += summed_loss(logits, targets.to(world.device)).item()
+            if classes:
+                logits = logits.float().cpu()
+                top1 += int((logits.argmax(1) == targets).sum())
+                top5 += int((logits.topk(min(5, classes)).indices == targets[:, None]).sum())
+            if classes == 2:
+                ranked[:, places.start : places.stop] = torch.stack([logits[:, 1] - logits[:, 0], targets])
+    finally:
+        model.train(was_training)
+
+    loss, counted, top1, top5 = world.sum(loss, counted, top1, top5)
+    metrics: dict[str, Any] = {"examples": len(chosen), "loss": loss / counted}
+    if isinstance(description, TextDescription):
+        perplexity = math.exp(min(metrics["loss"], 700))  # the largest that a float holds
+        return metrics | {"perplexity": perplexity, "unit": description.tokenizer.unit, "tokens": int(counted)}
+    metrics["accuracy"] = top1 / counted
+    if classes > 5:
+        metrics["top5"] = top5 / counted
+    if classes == 2:
+        margins, labels = world.sum_tensor(ranked)
+        metrics["auc"] = auc(margins, labels.bool())
+    return metrics
+
+
+def auc(scores: Tensor, positive: Tensor) -> float | None:
+    """The chance that a positive outscores a negative, with ties as half. None if either kind is absent."""
+    negatives, positives = scores[~positive].sort().values, scores[positive]
+    if not len(negatives) or not len(positives):
+        return None
+    beaten = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
+    return int(beaten.sum()) / (2 * len(positives) * len(negatives))
+
+
+def describe(metrics: dict[str, Any]) -> str:
+    """The metrics as one line."""
+    parts = [f"loss {metrics['loss']:.4f}"]
+    if "perplexity" in metrics:
+        unit = metrics["unit"]
+        parts += [
+            f"perplexity {metrics['perplexity']:.5g} per {unit}",
+            f"{metrics['loss'] / math.log(2):.3f} bits a {unit}",
+        ]
+        return f"{', '.join(parts)} ({metrics['tokens']:,} {unit}s)"
+    parts += [
+        f"{label} {metrics[key]:.2%}" for key, label in (("accuracy", "accuracy"), ("top5", "top-5")) if key in metrics
+    ]
+    if "auc" in metrics:
+        parts.append("no AUC, as one class is absent" if metrics["auc"] is None else f"AUC {metrics['auc']:.4f}")
+    return f"{', '.join(parts)} ({metrics['examples']:,} examples)"
+
+
+def _choose(count: int, limit: int | None) -> Sequence[int]:
+    """All indices, or a fixed sample. It is drawn at random because many splits are sorted by class."""
+    if limit is None or limit >= count:
+        return range(count)
+    return np.sort(np.random.RandomState(0).permutation(count)[:limit]).tolist()
+
+
+def _at_size(description: Description, image_size: Any, context: int | None) -> Description:
+    if isinstance(description, TextDescription):
+        if image_size is not None:
+            raise ValueError("--image-size is for images, but the run was trained on text")
+        return description if context is None else replace(description, context=whole("context", context))
+    if context is not None:
+        raise ValueError("--context is for text, but the run was trained on images")
+    if (size := DataOptions(image_size=image_size).image_size) is None:
+        return description
+    rank = len(description.image_size)
+    if len(size) not in (1, rank):
+        raise ValueError(f"image_size must be one size or {rank}, one per axis; got {format_value(size)}")
+    size = size * rank if len(size) == 1 else size
+    return replace(description, image_size=size, object_size=description.object_size if description.canvas else size)
+
+
+def _takes(model: Any, description: Description) -> Any:
+    """The model, if it takes inputs of the description's size as it is."""
+    config = model.config
+    wanted: Any
+    if isinstance(description, TextDescription):
+        wanted, built = description.context, config.context
+        fits = model.any_length or wanted <= built
+    else:
+        wanted, built, grid = description.image_size, config.image_size, config.grid_of(description.image_size)
+        smaller = all(new <= old for new, old in zip(grid, config.grid, strict=True))
+        wraps = any(spec.options.get("sharing") == "wrap" for spec in config.mixers)
+        fits = model.any_length or (smaller and model.positions is None and not wraps)
+    if not fits:
+        raise ValueError(
+            f"the model was built for {format_value(built)} and cannot take {format_value(wanted)} as it is; add "
+            "--resize to adapt its tables and positions, or train with sharing=clip, sharing=log or a max_distance"
+        )
+    return model

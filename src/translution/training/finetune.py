@@ -1,0 +1,114 @@
+"""Starting a run from a saved model's weights."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from translution.data.description import (
+    DESCRIPTION_FILE,
+    TOKENIZER_FILE,
+    Description,
+    ImageDescription,
+    TextDescription,
+    load_description,
+)
+from translution.data.tokenizers import HuggingFace
+from translution.mixers.registry import describe_mixers, resolve_mixers
+from translution.mixers.spec import format_value
+from translution.models.base import Model
+from translution.models.config import GPTConfig, ModelConfig, ViTConfig
+from translution.models.create import SIZES, list_models
+from translution.models.resize import resize
+from translution.models.storage import load, load_config
+from translution.training.options import Architecture
+from translution.training.parallel import fill
+
+
+def input_options(init: str) -> dict[str, Any]:
+    """The data options under which the saved model's inputs keep their shape and meaning."""
+    config, saved = load_config(init), _saved_description(init)
+    if isinstance(config, ViTConfig):
+        return {"image_size": config.image_size, "channels": config.channels}
+    options: dict[str, Any] = {"context": config.grid[0]}
+    if isinstance(saved, TextDescription):
+        stored = isinstance(saved.tokenizer, HuggingFace)
+        options["tokenizer"] = str(Path(init, TOKENIZER_FILE)) if stored else saved.tokenizer.name
+    return options
+
+
+def adapt_config(architecture: Architecture, description: Description) -> tuple[ModelConfig, list[str]]:
+    """The saved model's config with this data's sizes, and notes on what will change."""
+    init = str(architecture.init)
+    old, saved = load_config(init), _saved_description(init)
+    _refuse_conflicts(architecture, old)
+    sizes = description.model_options()
+    for name, flag in (("channels", "--channels"), ("vocab", "--tokenizer")):
+        if name in sizes and sizes[name] != getattr(old, name):
+            raise ValueError(f"{init} has {name} {getattr(old, name)}, but the data has {sizes[name]}; check {flag}")
+    if getattr(saved or description, "tokenizer", None) != getattr(description, "tokenizer", None):
+        raise ValueError(f"{init} was trained with another tokenizer; leave --tokenizer out to use its own")
+    config = replace(old, dropout=architecture.dropout, **sizes)
+    notes = [f"Starting from the weights in {init}."]
+    if config.grid != old.grid:
+        notes.append(f"Resizing them from {format_value(old.grid)} to {format_value(config.grid)} tokens.")
+    if _other_classes(old, saved, description):
+        notes.append("The classes differ, so the head starts afresh.")
+    if isinstance(saved, ImageDescription) and saved.canvas and not getattr(description, "canvas", None):
+        notes.append(f"They were trained with --canvas {saved.canvas}; without it the images fill the whole input.")
+    return config, notes
+
+
+def copy_weights(model: Model, init: str, description: Description) -> None:
+    """Fills a model built from `adapt_config`, sharded or not."""
+    source = load(init, device="cpu", dtype=torch.float32)
+    new_head = _other_classes(source.config, _saved_description(init), description)
+    if source.config.grid != model.config.grid:
+        source = resize_for(source, description)
+    weights = source.state_dict()
+    for name, parameter in model.named_parameters():
+        if not (new_head and name.startswith("head.")):
+            fill(parameter, weights[name])
+
+
+def resize_for(model: Model, description: Description) -> Any:
+    """A copy for the description's size. On a larger canvas things keep their scale, so there tables are extended."""
+    if isinstance(description, TextDescription):
+        return resize(model, context=description.context)
+    return resize(model, image_size=description.image_size, mode="extend" if description.canvas else "interpolate")
+
+
+def _saved_description(init: str) -> Description | None:
+    folder = Path(init).expanduser()
+    return load_description(folder) if (folder / DESCRIPTION_FILE).exists() else None
+
+
+def _other_classes(config: ModelConfig, saved: Description | None, description: Description) -> bool:
+    if isinstance(config, GPTConfig) or not isinstance(description, ImageDescription):
+        return False
+    if isinstance(saved, ImageDescription):
+        return saved.classes != description.classes
+    return getattr(config, "classes", None) != len(description.classes)
+
+
+def _refuse_conflicts(architecture: Architecture, config: ModelConfig) -> None:
+    """The saved model decides the architecture. A flag may repeat it, but not contradict it."""
+    given = {name: value for name, value in vars(architecture).items() if value is not None}
+    if (model := given.pop("model", None)) is not None:
+        if model not in list_models() or not model.startswith(config.family):
+            raise ValueError(f"got --model {model}, but {architecture.init} holds a {config.family}")
+        given = dict(zip(("dim", "depth", "heads"), SIZES[model.partition("-")[2]], strict=True)) | given
+    if "mixer" in given:
+        given["mixer"] = describe_mixers(resolve_mixers(given["mixer"], config.depth))
+    if len(given.get("patch_size", ())) == 1:
+        given["patch_size"] *= len(config.grid)
+    if given.get("positions") == "auto":
+        del given["positions"]
+    for name, value in given.items():
+        held = describe_mixers(config.mixers) if name == "mixer" else getattr(config, name, None)
+        if name not in ("init", "dropout") and value != held:
+            raise ValueError(
+                f"{name} {format_value(value)} was asked for, but {architecture.init} has {format_value(held)}; "
+                "with --init the saved model decides the architecture"
+            )

@@ -1,0 +1,187 @@
+"""Everything that a training run can be told. Field docstrings are the command line's help."""
+
+import difflib
+import math
+import os
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
+from typing import Any, Literal, Self, get_args, get_origin
+
+from translution.checks import flag, one_of, whole
+from translution.data.options import Augment, DataOptions
+
+MAX_BATCH = 2**20
+MAX_STEPS = 2**40
+
+Backend = Literal["auto", "reference", "torch", "native", "triton"]
+Precision = Literal["float32", "bfloat16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The model. What is left unset follows the data and the model's size."""
+
+    model: str | None = None
+    """vit- or gpt-, then a, b, c, base or large. Unset: vit-a for images and volumes, gpt-a for text."""
+    mixer: str | None = None
+    """Such as translution, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha."""
+    dim: int | None = None
+    """Width of a token."""
+    depth: int | None = None
+    """Number of blocks."""
+    heads: int | None = None
+    """Number of heads."""
+    head_dim: int | None = None
+    """Width of a head. Unset: dim // heads."""
+    mlp_dim: int | None = None
+    """Hidden width of the MLP. Unset: 4 * dim."""
+    patch_size: tuple[int, ...] | None = None
+    """Pixels a patch, such as 12 or 4x2. Unset: what gives about 64 patches."""
+    stem: str | None = None
+    """patch (the paper's, and the default), linear (keeps each patch's brightness) or polyphase (follows shifts)."""
+    positions: str | None = None
+    """Learned absolute positions: auto (the default: if a mixer asks for them), learned or none."""
+    dropout: float = 0.0
+    """Dropout in the mixers and MLPs."""
+    init: str | None = None
+    """Start from the weights in this run or saved model, resized if the image size or context differs."""
+
+    def __post_init__(self) -> None:
+        if self.patch_size is not None:
+            sizes = self.patch_size if isinstance(self.patch_size, list | tuple) else [self.patch_size]
+            object.__setattr__(self, "patch_size", tuple(whole("patch_size", size) for size in sizes))
+        if isinstance(self.mixer, list | tuple):
+            object.__setattr__(self, "mixer", "+".join(self.mixer))
+        if self.init is not None:
+            object.__setattr__(self, "init", os.fspath(self.init))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The optimiser and its schedule."""
+
+    steps: int | None = None
+    """Optimiser steps. With neither this nor --epochs: 1,000."""
+    epochs: float | None = None
+    """Passes over the training split, instead of --steps."""
+    epoch_size: int | None = None
+    """Examples that count as one epoch. Unset: the whole training split."""
+    batch_size: int | None = None
+    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, or 16 windows of text."""
+    lr: float = 1e-3
+    """AdamW's peak learning rate. A cosine takes it towards zero."""
+    warmup: float = 0.05
+    """Share of the steps over which the rate first rises."""
+    weight_decay: float = 0.05
+    """AdamW's decay, on matrices and tables."""
+    clip: float = 1.0
+    """Largest norm of the gradient. 0 turns clipping off."""
+    precision: Precision = "float32"
+    """bfloat16 turns autocast on. Weights and the optimiser stay float32."""
+    seed: int = 0
+    """Decides the first weights, the batches, augmentation and dropout."""
+
+    def __post_init__(self) -> None:
+        _check_fields(self, steps=1, epoch_size=1, batch_size=1, seed=0)
+        for name, most in (("steps", MAX_STEPS), ("batch_size", MAX_BATCH), ("seed", 2**63 - 1)):
+            if (getattr(self, name) or 0) > most:
+                raise ValueError(f"{name} must be at most {most:,}, got {getattr(self, name)}")
+        for name in ("lr", "warmup", "weight_decay", "clip", *(["epochs"] if self.epochs is not None else [])):
+            value, positive = getattr(self, name), name in ("lr", "epochs")
+            if isinstance(value, bool) or not isinstance(value, Real):
+                raise TypeError(f"{name} must be a number, got {value!r}")
+            if not 0 <= float(value) < math.inf or (positive and value == 0):
+                raise ValueError(f"{name} must be finite and {'above 0' if positive else '0 or more'}, got {value}")
+            object.__setattr__(self, name, float(value))
+        if self.warmup > 1:
+            raise ValueError(f"warmup is a share of the steps, from 0 to 1; got {self.warmup:g}")
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError(f"got both steps ({self.steps}) and epochs ({self.epochs:g}); give one of them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How the run is carried out. These may change when it is resumed."""
+
+    resume: bool = False
+    """Carry on from the last checkpoint in --out, or start if there is none."""
+    overwrite: bool = False
+    """Replace the run in --out."""
+    checkpoint_every: int = 500
+    """Steps between checkpoints."""
+    eval_every: int | None = None
+    """Steps between validations; 0 validates only at the end. Unset: an epoch, within 500 to 5,000 steps."""
+    eval_examples: int | None = None
+    """Validate on this many examples, drawn once from the split. Unset: all."""
+    log_every: int = 1
+    """Steps between training records in the log."""
+    tensorboard: bool = False
+    """Also write TensorBoard's files."""
+    quiet: bool = False
+    """Print no progress."""
+    device: str = "auto"
+    """Such as cpu, cuda or cuda:1. auto takes an accelerator if there is one."""
+    backend: Backend = "auto"
+    """The kernels that the Translution layers run on."""
+    accumulate: int = 1
+    """Cut each process's share of a batch into this many pieces, to save memory."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    compile: bool = False
+    """Pass each block through torch.compile."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """Under torchrun: ddp copies the model to each process, fsdp shards it."""
+    workers: int = 0
+    """Processes that load batches. With 0 the training process does."""
+
+    def __post_init__(self) -> None:
+        _check_fields(self, checkpoint_every=1, eval_every=0, eval_examples=1, log_every=1, accumulate=1, workers=0)
+        object.__setattr__(self, "device", str(self.device))
+        if self.resume and self.overwrite:
+            raise ValueError("resume keeps the run and overwrite replaces it; give one of them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """The options in groups. Their names are unique across groups, so flags and keywords leave the group out."""
+
+    preset: Literal["mnist", "imagenet", "openwebtext"] | None = None
+    """One of the paper's recipes. Other flags override it."""
+    architecture: Architecture = field(default_factory=Architecture)
+    inputs: DataOptions = field(default_factory=DataOptions)
+    augmentation: Augment = field(default_factory=Augment)
+    recipe: Recipe = field(default_factory=Recipe)
+    execution: Execution = field(default_factory=Execution)
+
+    def updated(self, **values: Any) -> Self:
+        """A copy with these options changed, each in its own group."""
+        home = {option.name: group for group in _GROUPS for option in fields(getattr(self, group))}
+        for name in values.keys() - home.keys():
+            close = difflib.get_close_matches(name, home, n=1)
+            advice = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(home)}"
+            raise TypeError(f"training has no option {name!r}; {advice}")
+        groups = {
+            group: replace(getattr(self, group), **{k: v for k, v in values.items() if home[k] == group})
+            for group in _GROUPS
+        }
+        return replace(self, **groups)
+
+    def decisive(self) -> dict[str, Any]:
+        """The options that decide the result, by name. A resumed run must repeat them."""
+        groups = [getattr(self, group) for group in _GROUPS if group != "execution"]
+        return {option.name: getattr(group, option.name) for group in groups for option in fields(group)}
+
+
+_GROUPS = ("architecture", "inputs", "augmentation", "recipe", "execution")
+
+
+def _check_fields(options: Any, **least: int) -> None:
+    """Checks the switches and choices by their types, and the whole numbers named in `least`."""
+    for option in fields(options):
+        name, value = option.name, getattr(options, option.name)
+        if option.type is bool:
+            flag(name, value)
+        elif get_origin(option.type) is Literal:
+            one_of(name, value, get_args(option.type))
+        elif name in least and not (value is None and option.default is None):
+            object.__setattr__(options, name, whole(name, value, least[name]))

@@ -1,0 +1,110 @@
+"""From the options as given, and the data, to a run with nothing left open."""
+
+import json
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from translution.checks import one_of
+from translution.data.batches import TrainBatches
+from translution.data.loading import Data, open_data
+from translution.mixers.spec import format_value
+from translution.models.config import ModelConfig
+from translution.models.create import create_model, list_models
+from translution.models.storage import load_config
+from translution.training import finetune
+from translution.training.options import MAX_STEPS, Architecture, TrainOptions
+
+DEFAULT_STEPS = 1000
+PATCHES = 64
+FAMILY = {"images": "vit", "text": "gpt"}
+BATCH_SIZE = {"images": 64, "text": 16}
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: TrainOptions
+    data: Data
+    config: ModelConfig
+    steps: int
+    batch_size: int
+    batches: TrainBatches
+    eval_every: int
+    notes: list[str]
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must have in common with this one, as JSON holds it."""
+        options = self.options.decisive() | {"batch_size": self.batch_size}
+        if self.options.recipe.epochs is None:
+            options["steps"] = self.steps
+        return json.loads(
+            json.dumps({"options": options, "data": self.data.fingerprint, "model": self.config.to_dict()})
+        )
+
+
+def make_plan(source: str | os.PathLike[str] | Data, options: TrainOptions) -> Plan:
+    architecture, recipe = options.architecture, options.recipe
+    wanted = _kind_wanted(architecture)
+    data = source if isinstance(source, Data) else open_data(os.fspath(source), options.inputs, kind=wanted)
+    kind = data.description.kind
+    if wanted not in (None, kind):
+        raise ValueError(f"{data.path} holds {kind}, but the model reads {wanted}")
+    notes: list[str] = []
+    if architecture.init is not None:
+        config, notes = finetune.adapt_config(architecture, data.description)
+    else:
+        name = architecture.model or f"{FAMILY[kind]}-a"
+        patch_size = architecture.patch_size
+        if kind == "images":
+            size = data.description.model_options()["image_size"]
+            if patch_size is None:
+                patch_size, fitted = choose_patch(size)
+                if fitted != tuple(size):
+                    problem = f"no patch size suits images of {format_value(size)}"
+                    if isinstance(source, Data) or options.inputs.image_size is not None:
+                        raise ValueError(f"{problem}; use --image-size {format_value(fitted)}, or give --patch-size")
+                    data = open_data(data.path, replace(options.inputs, image_size=fitted), kind=kind)
+                    notes.append(f"Resizing the images to {format_value(fitted)}, since {problem}.")
+            patch_size = patch_size * len(size) if len(patch_size) == 1 else patch_size
+        options = options.updated(model=name, mixer=architecture.mixer or "alpha", patch_size=patch_size)
+        config = _fresh_config(options, data)
+
+    batch_size = recipe.batch_size or BATCH_SIZE[kind]
+    epoch = math.ceil((recipe.epoch_size or len(data.splits["train"])) / batch_size)
+    if recipe.epochs is not None and recipe.epochs * epoch > MAX_STEPS:
+        raise ValueError(f"{recipe.epochs:g} epochs are more than the limit of {MAX_STEPS:,} steps")
+    steps = recipe.steps or (DEFAULT_STEPS if recipe.epochs is None else max(1, round(recipe.epochs * epoch)))
+    every = options.execution.eval_every
+    eval_every = min(max(epoch, 500), 5000) if every is None else every or steps
+    batches = TrainBatches(data.splits["train"], batch_size=batch_size, seed=recipe.seed, augment=options.augmentation)
+    return Plan(options, data, config, steps, batch_size, batches, eval_every, [*data.notes, *notes])
+
+
+def _kind_wanted(architecture: Architecture) -> str | None:
+    """The kind of data that the chosen model reads, if one was chosen."""
+    family = None
+    if architecture.init is not None:
+        family = load_config(architecture.init).family
+    elif architecture.model is not None:
+        family = one_of("model", architecture.model, list_models()).partition("-")[0]
+    return next((kind for kind, reader in FAMILY.items() if reader == family), None)
+
+
+def choose_patch(size: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A patch size that gives about `PATCHES` patches, and the nearest image size that it divides."""
+    side = max(1.0, (math.prod(size) / PATCHES) ** (1 / len(size)))
+    patches = []
+    for length in size:
+        ideal = min(side, length)
+        near = [p for p in range(math.ceil(ideal / 1.5), math.floor(ideal * 1.5) + 1) if length % p == 0]
+        patches.append(min(near, key=lambda p: abs(math.log(p / ideal)), default=round(ideal)))
+    return tuple(patches), tuple(round(length / p) * p for length, p in zip(size, patches, strict=True))
+
+
+def _fresh_config(options: TrainOptions, data: Data) -> ModelConfig:
+    given = {name: value for name, value in vars(options.architecture).items() if value is not None}
+    if data.description.kind == "text":
+        for name in given.keys() & {"patch_size", "stem"}:
+            raise ValueError(f"--{name.replace('_', '-')} is for images, but the data is text")
+    return create_model(given.pop("model"), device="meta", **given, **data.description.model_options()).config

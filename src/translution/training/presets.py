@@ -1,0 +1,51 @@
+"""Defaults that a preset or a saved model brings. Options that are given override them."""
+
+from dataclasses import replace
+from typing import Any
+
+from translution.checks import one_of
+from translution.training.options import TrainOptions
+
+_PAPER = {"lr": 3e-4, "weight_decay": 0.05, "warmup": 0.0, "epochs": 300, "log_every": 50}
+_IMAGES = {**_PAPER, "model": "vit-a", "batch_size": 256, "clip": 0.0}
+_AUGMENTED = {"crop": True, "flip": True, "rand_augment": True, "mixup": 0.8, "cutmix": 1.0}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "mnist": {**_IMAGES, "canvas": "dynamic", "image_size": (84,), "patch_size": (12,)},
+    "imagenet": {
+        **_IMAGES,
+        **_AUGMENTED,
+        "image_size": (224,),
+        "patch_size": (56,),
+        "channels": 3,
+        "centre_crop": 0.875,
+    },
+    "openwebtext": {
+        **_PAPER,
+        "model": "gpt-a",
+        "context": 160,
+        "tokenizer": "gpt2",
+        "batch_size": 8,
+        "epoch_size": 32_000,
+        "clip": 1.0,
+    },
+}
+
+
+def inherited(given: TrainOptions) -> dict[str, Any]:
+    """The defaults that `given`'s preset and starting model bring."""
+    values = {} if given.preset is None else dict(PRESETS[one_of("preset", given.preset, PRESETS)])
+    if given.recipe.steps is not None:
+        values.pop("epochs", None)
+    if given.architecture.init is not None:
+        from translution.training.finetune import input_options
+
+        values = {name: value for name, value in values.items() if name not in ("model", "patch_size")}
+        values |= input_options(given.architecture.init)
+    return values
+
+
+def from_keywords(*, preset: Any = None, **keywords: Any) -> TrainOptions:
+    """The options of `train(data, out, **keywords)`."""
+    given = replace(TrainOptions().updated(**keywords), preset=preset)
+    return given.updated(**inherited(given) | keywords)

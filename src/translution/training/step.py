@@ -1,0 +1,83 @@
+"""One optimiser step: the gradient of a batch, the rate, and the update."""
+
+import hashlib
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from translution.training.options import Recipe
+from translution.training.parallel import deferred_sync, whole
+from translution.training.world import World
+
+IGNORED = -100
+
+
+class Gradient(NamedTuple):
+    loss: float
+    norm: float
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe, device: torch.device) -> torch.optim.AdamW:
+    """AdamW. Fused, it makes one pass over memory and no temporary the size of a table."""
+    decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+    groups = [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=recipe.lr, fused=device.type in ("cpu", "cuda", "mps", "xpu") or None)
+
+
+def rate(step: int, steps: int, recipe: Recipe) -> float:
+    """The rate of the update that follows `step` finished ones: a line up to `lr`, then half a cosine."""
+    warm = round(recipe.warmup * steps)
+    if step < warm:
+        return recipe.lr * (step + 1) / warm
+    return recipe.lr * (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
+
+
+def seed_dropout(seed: int, step: int, rank: int) -> None:
+    """Makes a step's random draws depend on nothing before it, so that a checkpoint needs no generator's state."""
+    digest = hashlib.blake2b(f"{seed} {step} {rank}".encode(), digest_size=7).digest()
+    torch.manual_seed(int.from_bytes(digest))
+
+
+def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy summed over the targets, which are ids or, after MixUp and CutMix, probabilities."""
+    targets = targets if targets.is_floating_point() else targets.flatten()
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets, ignore_index=IGNORED, reduction="sum")
+
+
+def count_targets(targets: Tensor) -> int:
+    return len(targets) if targets.is_floating_point() else int((targets != IGNORED).sum())
+
+
+def compute_gradient(
+    module: nn.Module, inputs: Tensor, targets: Tensor, world: World, *, pieces: int = 1, precision: str = "float32"
+) -> Gradient:
+    """Leaves on the parameters the gradient of the mean loss over all targets of all processes.
+
+    Each piece's summed loss is divided by that one count, so pieces and processes with unequal counts weigh right.
+    """
+    count = max(1.0, world.sum(count_targets(targets))[0])
+    total = torch.zeros((), device=world.device)
+    for index, piece in enumerate(zip(inputs.tensor_split(pieces), targets.tensor_split(pieces), strict=True)):
+        x, y = (tensor.to(world.device, non_blocking=tensor.is_pinned()) for tensor in piece)
+        with deferred_sync(module, index < pieces - 1):
+            with world.autocast(precision):
+                loss = summed_loss(module(x), y)
+            (loss * (world.size / count)).backward()  # DDP and FSDP2 average over the processes
+        total += loss.detach()
+    gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+    norm = whole(nn.utils.get_total_norm(gradients))
+    return Gradient(world.sum(total.item())[0] / count, norm.item())
+
+
+def update(module: nn.Module, optimizer: torch.optim.Optimizer, *, lr: float, norm: float, clip: float) -> None:
+    """Clips the gradient, whose norm is `norm`, steps, and frees the gradient."""
+    if 0 < clip < norm:
+        torch._foreach_mul_([p.grad for p in module.parameters() if p.grad is not None], clip / norm)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
