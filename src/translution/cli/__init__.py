@@ -14,10 +14,12 @@ from translution import __version__
 
 # name: (module, summary)
 COMMANDS = {
+    "demo": ("demo", "Train two small models on moving digits, and draw the result."),
     "train": ("train", "Train a model on images, volumes or text."),
     "evaluate": ("evaluate", "Score a run on a split of some data."),
     "predict": ("predict", "Classify images or volumes with a run."),
     "generate": ("generate", "Continue a text with a run."),
+    "inspect": ("inspect", "Draw a run's curves, attention maps and tables."),
     "bench": ("bench", "Check the layers, then time them beside torch.mm and attention."),
     "import": ("import_", "Turn a checkpoint of the authors' scripts into a model folder."),
 }

@@ -1,0 +1,1 @@
+"""Figures, tables and measurements for people to read."""
