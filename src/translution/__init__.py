@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from translution.models.create import create_model
     from translution.models.resize import resize
     from translution.models.storage import load, save
+    from translution.training.evaluation import evaluate
+    from translution.training.loop import train
 
 __version__ = "0.1.0"
 
@@ -25,6 +27,7 @@ __all__ = [
     "Translution",
     "convert",
     "create_model",
+    "evaluate",
     "from_authors",
     "list_mixers",
     "load",
@@ -33,6 +36,7 @@ __all__ = [
     "save",
     "save_adapter",
     "timm_attention",
+    "train",
 ]
 
 _HOMES = {
@@ -40,6 +44,7 @@ _HOMES = {
     "Translution": "mixers.full",
     "convert": "interop.conversion",
     "create_model": "models.create",
+    "evaluate": "training.evaluation",
     "from_authors": "interop.authors",
     "list_mixers": "mixers.registry",
     "load": "models.storage",
@@ -48,6 +53,7 @@ _HOMES = {
     "save": "models.storage",
     "save_adapter": "interop.adapters",
     "timm_attention": "interop.timm_layer",
+    "train": "training.loop",
 }
 
 
