@@ -146,5 +146,6 @@ def test_impossible_batches_are_refused(tmp_path, refused):
     refused(lambda: TrainBatches(text, batch_size=2, seed=0, augment=PAPER), "is text")
     refused(lambda: TrainBatches(arrays(tmp_path, (5, 6, 7)), batch_size=2, seed=0, augment=PAPER), "rand_augment")
     refused(lambda: Augment(mixup=float("nan")), "mixup")
+    refused(lambda: DataOptions(context=10**9), "context", "16,777,216")
     refused(lambda: DataOptions(val_fraction=10), "val_fraction")
     refused(lambda: DataOptions(image_size=(0,)), "image_size")

@@ -180,6 +180,16 @@ def test_the_fingerprint_follows_contents_not_place(tmp_path, write_images):
     assert after["val"] != before["val"]
 
 
+def test_trained_images_never_pass_for_held_out_ones(tmp_path, write_images):
+    write_images(tmp_path, *names("train/", "ab"))
+    cut = open_data(tmp_path).description
+    assert len(reopen_data(tmp_path, cut).notes) == 1
+    write_images(tmp_path, "train/a/new.png")
+    assert "may have trained on" in reopen_data(tmp_path, cut).notes[0]
+    write_images(tmp_path, "val/a/0.png")
+    assert list(reopen_data(tmp_path / "train", open_data(tmp_path).description).splits) == ["all"]
+
+
 def test_the_wrong_kind_of_data_or_option(tmp_path, write_images, refused):
     write_images(tmp_path, *names("", "ab"))
     refused(lambda: open_data(tmp_path, kind="text"), tmp_path, "the model reads text")

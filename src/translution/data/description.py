@@ -22,7 +22,7 @@ class Cut:
 
     fraction: float = 0.1
     seed: int = 0
-    digest: str = ""  # of the run's training data before any cut
+    digest: str = ""  # of the data that the run cut, or empty if it came with a validation split
 
     def __post_init__(self) -> None:
         DataOptions(val_fraction=self.fraction, split_seed=self.seed)

@@ -19,6 +19,7 @@ from translution.data.tokenizers import GPT2, Tokenizer, character_tokenizer, op
 Split = ImageSplit | TextSplit
 
 _DEFAULTS = DataOptions()
+_OTHER_DATA = "is not the data that the run's validation split was cut from"
 _ONLY_FOR = {"images": ("image_size", "channels", "canvas", "centre_crop", "layout"), "text": ("tokenizer", "context")}
 
 
@@ -61,7 +62,7 @@ def open_data(path: str | Path, options: DataOptions = _DEFAULTS, *, kind: str |
         description = TextDescription(tokenizer=tokenizer, context=options.context, skip_bad=options.skip_bad)
         splits = _text_splits(form, path, description, notes)
     train = splits.pop(_training_name(path, list(splits)))
-    cut = Cut(fraction=options.val_fraction, seed=options.split_seed, digest=train.digest())
+    cut = Cut(fraction=options.val_fraction, seed=options.split_seed, digest="" if "val" in splits else train.digest())
     return _with_validation(path, replace(description, cut=cut), {"train": train, **splits}, notes)
 
 
@@ -83,11 +84,11 @@ def reopen_data(
     if WHOLE in splits and splits[WHOLE].digest() == description.cut.digest:
         splits = {"train": splits[WHOLE]}
     if "train" in splits:
+        if "val" not in splits and splits["train"].digest() != description.cut.digest:
+            notes.append(f"{path} {_OTHER_DATA}, so the run may have trained on what is held out here.")
         return _with_validation(path, description, splits, notes)
     if WHOLE in splits:
-        notes.append(
-            f"{path} has no splits and differs from the run's training data: using all {splits[WHOLE].size()}."
-        )
+        notes.append(f"{path} has no splits and {_OTHER_DATA}: using all {splits[WHOLE].size()}.")
     return Data(path, description, splits, notes)
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 Canvas = Literal["static", "dynamic"]
 
 MAX_EXAMPLE_VALUES = 2**28  # a 512³ volume is half of this
+MAX_CONTEXT = 2**24
 LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW")
 
 
@@ -51,8 +52,8 @@ class DataOptions:
             raise ValueError(f"centre_crop must be above 0 and at most 1, got {self.centre_crop}")
         if self.layout not in (None, *LAYOUTS):
             raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, got {self.layout!r}")
-        if self.context < 1:
-            raise ValueError(f"context must be positive, got {self.context}")
+        if not 1 <= self.context <= MAX_CONTEXT:
+            raise ValueError(f"context must be from 1 to {MAX_CONTEXT:,}, got {self.context}")
         if not 0 < self.val_fraction < 1:
             raise ValueError(f"val_fraction must be between 0 and 1, got {self.val_fraction}")
         if not 0 <= self.split_seed < 2**32:
