@@ -71,7 +71,7 @@ def values_backward(
 
 
 def _backend(name: str, x: Tensor) -> dispatch.Backend:
-    return dispatch.backend(dispatch.resolve(name, x.device, x.dtype))
+    return dispatch.choose(name, x.device, x.dtype)
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Any]:

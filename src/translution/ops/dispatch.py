@@ -1,14 +1,16 @@
 """Chooses the back end. One check serves both the automatic and the named choice."""
 
 import warnings
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from translution.geometry import Plan
+from translution.ops import probe
+from translution.ops.errors import KernelError
 
 BACKENDS = ("auto", "reference", "torch", "native", "triton")
 
@@ -42,15 +44,23 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
+def choose(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
+    """The back end to call."""
+    chosen = resolve(name, device, dtype)
+    return cast(Backend, _TritonOrPortable()) if (name, chosen) == ("auto", "triton") else backend(chosen)
+
+
 def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """The back end that `name` stands for on this device. One that was asked for by name and cannot run raises."""
     chosen = _FASTEST.get(device.type, "torch") if name == "auto" else name
     reason = backend(chosen).unsupported(device, dtype)
+    if reason is None and chosen == "triton":
+        reason = _first_use(device, dtype)
     if reason is None:
         return chosen
     if name != "auto":
         raise RuntimeError(f"backend={name!r} cannot run: {reason}")
-    _warn_once(f"translution is using its slower, portable back end, as {chosen!r} cannot run: {reason}")
+    _warn_once(chosen, reason)
     return "torch"
 
 
@@ -62,5 +72,29 @@ def backend(name: str) -> Backend:
 
 
 @cache
-def _warn_once(message: str) -> None:
+def _first_use(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Triton's kernels are compiled here, by whichever Triton, for whichever card, so they are checked here too."""
+    return probe.disagreement(backend("triton"), backend("torch"), device, dtype)
+
+
+class _TritonOrPortable:
+    """Each width has its own builds, so one may fail after the check at first use has passed."""
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, name)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        try:
+            return getattr(backend("triton"), name)(*arguments)
+        except KernelError as error:
+            _warn_once("triton", _first_failure.setdefault("triton", str(error)))
+        return getattr(backend("torch"), name)(*arguments)
+
+
+_first_failure: dict[str, str] = {}  # so that other kernels failing for the same cause give no more warnings
+
+
+@cache
+def _warn_once(name: str, reason: str) -> None:
+    message = f"translution is using its slower, portable back end, as {name!r} cannot run: {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)

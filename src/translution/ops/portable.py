@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from translution.geometry import Plan
+from translution.ops.upload import upload
 
 # Elements in one gathered operand. A CPU is fastest while they stay in cache, other devices with few, large calls.
 CPU_BUDGET, DEVICE_BUDGET = 2**21, 2**24
@@ -43,18 +44,17 @@ def _cut(plan: Plan, most_pairs: int, most_rows: int, device: torch.device) -> l
     starts = np.flatnonzero((np.arange(len(row)) - np.searchsorted(row, row)) % most_pairs == 0)
     lengths = np.diff(starts, append=len(row))
     order = np.argsort(-lengths, kind="stable")
-    chunks = []
+    parts = []
     while len(order):
         longest = lengths[order[0]]
         taken = order[: min(most_pairs // longest, most_rows)]
         taken = taken[2 * lengths[taken] >= longest]
         steps = np.arange(longest)
         index = np.where(steps < lengths[taken, None], starts[taken, None] + steps, len(row)).ravel()
-        parts = row[starts[taken]], query[index], key[index], pair[index]
-        with torch.inference_mode(False):
-            chunks.append(_Chunk(*(torch.from_numpy(part).to(device) for part in parts)))
+        parts += [row[starts[taken]], query[index], key[index], pair[index]]
         order = order[len(taken) :]
-    return chunks
+    moved = upload(parts, np.int64, device)
+    return [_Chunk(*moved[first : first + 4]) for first in range(0, len(moved), 4)]
 
 
 def _by_token(x: Tensor) -> Tensor:

@@ -1,0 +1,36 @@
+import dataclasses
+import os
+import sys
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+# Triton reads TRITON_INTERPRET once, on import. Without a GPU, test_interpreter.py runs this file in a new process.
+collect_ignore = [] if INTERPRETED or torch.cuda.is_available() else ["test_kernels.py"]
+
+
+@pytest.fixture(scope="session")
+def device():
+    if not INTERPRETED:
+        yield torch.device("cuda")
+        return
+    from triton.runtime import interpreter
+
+    # Half the interpreter's time goes to overflow checks whose result it ignores, and to patching the language again
+    # at each call of a helper.
+    builder, patch_language, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if sys._getframe(1).f_locals["self"].__class__ is interpreter.GridExecutor:
+            patched.clear()
+        elif function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        yield torch.device("cpu")

@@ -1,0 +1,211 @@
+"""All that the Triton back end does on the host: schedules, launches, the choice of tile, and falling back."""
+
+import sys
+import warnings
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cases import assert_agrees, geometries, results
+from translution import Translution
+from translution.geometry import Geometry, plan_pairs
+from translution.ops import dispatch, portable
+from translution.ops import triton as kernels
+from translution.ops.errors import KernelError
+from translution.ops.triton import schedule, tiles, tuning
+
+CPU = torch.device("cpu")
+FUNCTIONS = ("scores_forward", "scores_backward", "values_forward", "values_backward")
+
+
+def assert_cover(segments, counts):
+    """The segments take each owner's work exactly once, and no two write to one slot."""
+    owner, start, stop, slot = segments.spans.numpy()[np.argsort(segments.spans[:, 1].numpy())].T
+    assert np.array_equal(np.append(start, counts.sum()), np.append(0, stop)) and (start < stop).all()
+    assert np.array_equal(np.repeat(owner, stop - start), np.repeat(np.arange(len(counts)), counts))
+    assert len(set(slot)) == len(slot) and segments.gaps == (0 in counts)
+    if segments.bounds is None:
+        assert np.array_equal(slot, owner)
+    else:
+        assert np.array_equal(np.searchsorted(segments.bounds.numpy(), slot, "right") - 1, owner)
+
+
+@settings(max_examples=60)
+@given(
+    case=geometries(), side=st.integers(0, 1), group=st.sampled_from([1, 2, 16]), wanted=st.sampled_from([0, 7, 999])
+)
+def test_schedules_hold_each_pair_once(case, side, group, wanted):
+    geometry = Geometry.create(**case[0])
+    plan = plan_pairs(geometry, geometry.whole(case[1]))
+    steps, segments = schedule.by_token(plan, side, group, CPU, wanted)
+    step, member = np.nonzero(steps.partners.numpy() >= 0)
+    own = np.repeat(np.arange(len(steps.counts)), steps.counts)[step] * group + member
+    rows, partner = steps.rows.numpy()[step] + schedule.used_rows(plan).start, steps.partners.numpy()[step, member]
+    found = np.stack([rows, *((partner, own) if side else (own, partner))], 1)
+    assert sorted(found.tolist()) == sorted(plan.pairs().tolist())
+    assert_cover(segments, steps.counts)
+    pairs, segments = schedule.by_row(plan, CPU, wanted, 1)
+    assert_cover(segments, pairs.counts)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Records launches instead of making them, and gives a function that runs one step on tensors with no memory."""
+    launch, seen = pytest.importorskip("translution.ops.triton.launch"), []
+    monkeypatch.setattr(launch, "launch", lambda *arguments, **options: seen.append(arguments))
+    monkeypatch.setattr(tuning, "FEWEST_LINES", float("inf"))
+
+    def step(grid, batch=64, dtype=torch.bfloat16, **options):
+        seen.clear()
+        geometry = Geometry.create(grid, **options)
+        plan, tokens = plan_pairs(geometry, geometry.whole(geometry.grid)), geometry.tokens(geometry.grid)
+        x, table = (
+            torch.empty(batch, tokens, 192, dtype=dtype, device="meta"),
+            torch.empty(geometry.rows, 192, 192, device="meta"),
+        )
+        weights = kernels.scores_forward(plan, x, x, table, table, 3)
+        kernels.scores_backward(plan, weights, x, x, table, table)
+        kernels.values_backward(plan, kernels.values_forward(plan, weights, x, table), weights, x, table)
+        return list(seen)
+
+    return step
+
+
+def test_launches_do_not_grow_with_the_offsets(launches):
+    for grid in [(2, 2), (14, 14)]:
+        names = Counter(kernel.__name__ for kernel, *_ in launches(grid, class_token=True))
+        assert names.pop("add_segments", 0) <= 7
+        assert names == {
+            "pair_dots": 2,
+            "weighted_sums": 1,
+            "input_gradient": 3,
+            "table_gradient": 3,
+            "transpose_pairs": 5,
+        }
+
+
+def test_grids_are_within_the_launch_limit(launches):
+    assert all(0 < programs < 2**31 for _, programs, *_ in launches((14, 14), batch=100_000))
+
+
+@pytest.mark.parametrize(("setting", "precision"), [("highest", "ieee"), ("high", "tf32"), ("medium", "tf32")])
+def test_float32_follows_the_matmul_precision(launches, setting, precision):
+    torch.set_float32_matmul_precision(setting)
+    try:
+        seen = launches(2, dtype=torch.float32)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert {call[-1].precision for call in seen if call[0].__name__ in tiles.KERNELS} == {precision}
+
+
+class TestTuning:
+    JOB = tuning.Job("pair_dots", (), tiles.Widths(192, 192, 3, 2, "ieee"), torch.bfloat16, CPU, 64, False)
+    FIRST, LAST = tiles.TILES["wide"]["pair_dots"]
+
+    @pytest.fixture(autouse=True)
+    def fresh(self, monkeypatch):
+        self.tried, self.broken, self.now = [], set(), 0
+        monkeypatch.setattr(tuning, "_best", {})
+        monkeypatch.setattr(tuning, "_failures", {})
+        monkeypatch.setattr(tuning, "perf_counter", lambda: self.now)
+
+    def run(self, lines=tuning.FEWEST_LINES):
+        def attempt(tile):
+            self.tried.append(tile)
+            self.now += 2 if tile == self.FIRST else 1
+            if tile in self.broken:
+                raise KernelError("too large")
+            return tile
+
+        self.tried.clear()
+        return tuning.run(self.JOB, lines, attempt)
+
+    def test_it_times_once_and_only_large_calls(self):
+        assert (self.run(lines=5), self.tried) == (self.FIRST, [self.FIRST])
+        assert self.run() == self.LAST
+        assert (self.run(lines=10**9), self.tried) == (self.LAST, [self.LAST])
+
+    def test_deterministic_mode_ignores_timings(self):
+        assert self.run() == self.LAST
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert self.run() == self.FIRST
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    def test_a_tile_that_fails_is_not_tried_again(self):
+        self.broken = {self.FIRST}
+        assert self.run(lines=5) == self.LAST
+        assert (self.run(lines=5), self.tried) == (self.LAST, [self.LAST])
+        self.broken.add(self.LAST)
+        with pytest.raises(KernelError, match="too large"):
+            self.run()
+
+
+class TestFallback:
+    """The CPU stands in for a GPU here, and the portable back end for kernels that work."""
+
+    @pytest.fixture(autouse=True)
+    def stand_in(self, monkeypatch):
+        monkeypatch.setitem(dispatch._FASTEST, "cpu", "triton")
+        monkeypatch.setattr(dispatch, "_first_failure", {})
+        monkeypatch.setattr(kernels, "unsupported", lambda device, dtype: None)
+        for name in FUNCTIONS:
+            monkeypatch.setattr(kernels, name, getattr(portable, name))
+        dispatch._first_use.cache_clear()
+        dispatch._warn_once.cache_clear()
+        yield
+        dispatch._first_use.cache_clear()
+
+    def assert_falls_back(self, reason):
+        layer, x = Translution(4, 2, 3), torch.randn(2, 3, 4)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                assert_agrees(results(layer, x, "auto"), results(layer, x, "torch"), 0)
+        assert [reason in str(warning.message) for warning in seen] == [True]
+        with pytest.raises(RuntimeError, match=reason):
+            results(layer, x, "triton")
+
+    @pytest.mark.parametrize("dtype", kernels.DTYPES)
+    def test_the_check_passes_and_draws_no_global_random_numbers(self, dtype):
+        state = torch.get_rng_state()
+        with torch.inference_mode(), torch.autocast("cpu"):
+            assert dispatch.resolve("auto", CPU, dtype) == "triton"
+        assert torch.equal(state, torch.get_rng_state())
+
+    @pytest.mark.parametrize("factor", [1.1, torch.nan])
+    def test_wrong_results(self, monkeypatch, factor):
+        monkeypatch.setattr(kernels, "values_forward", lambda *inputs: portable.values_forward(*inputs) * factor)
+        self.assert_falls_back("its values differed")
+
+    @pytest.mark.parametrize("after_the_check", [False, True])
+    def test_failed_builds(self, monkeypatch, after_the_check):
+        def fail(*inputs):
+            raise KernelError(f"no compiler for {len(inputs)} arguments")
+
+        if after_the_check:
+            assert dispatch.resolve("auto", CPU, torch.float32) == "triton"
+        for name in FUNCTIONS:
+            monkeypatch.setattr(kernels, name, fail)
+        self.assert_falls_back("no compiler")
+
+
+def test_without_triton_there_is_a_reason(monkeypatch):
+    monkeypatch.delitem(sys.modules, "translution.ops.triton.launch", raising=False)
+    monkeypatch.setitem(sys.modules, "triton.runtime", None)
+    with pytest.raises(RuntimeError, match=r"backend='triton' cannot run: it needs Triton 3\.6"):
+        Translution(4, 2, 3, backend="triton")(torch.ones(1, 3, 4))
+
+
+def test_cpu_tensors_and_float64_are_refused(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("translution.ops.triton.launch"), "INTERPRETED", False)
+    layer = Translution(4, 2, 3, backend="triton")
+    with pytest.raises(RuntimeError, match="needs CUDA tensors, or TRITON_INTERPRET=1"):
+        layer(torch.ones(1, 3, 4))
+    with pytest.raises(RuntimeError, match=r"got torch\.float64"):
+        layer.double()(torch.ones(1, 3, 4).double())

@@ -1,0 +1,70 @@
+"""The portable back end as a GPU without Triton runs it. Tensors on the meta device take the same path as there."""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from translution import Translution
+from translution.mixers import relative
+from translution.ops import compute, primitives
+
+PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm}
+
+
+class Meter(TorchDispatchMode):
+    """Counts matrix products, and the most bytes that new tensors hold at one time."""
+
+    def __init__(self, existing):
+        super().__init__()
+        self.products = self.held = self.peak = 0
+        self.known = weakref.WeakSet(x.untyped_storage() for x in existing)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.products += function.overloadpacket in PRODUCTS
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if storage not in self.known:
+                self.known.add(storage)
+                self.add(storage.nbytes())
+                weakref.finalize(storage, self.add, -storage.nbytes())
+        return result
+
+    def add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+def unwrapped(forward, backward, tensors):
+    """A primitive as its custom op would run it. The op itself hides its calls, and skips its body on this device."""
+
+    class Primitive(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            *inputs, geometry, window, backend = inputs
+            inputs = (*inputs, geometry.text, primitives._flat(window), backend)
+            ctx.save_for_backward(*inputs[:tensors])
+            ctx.options = inputs[tensors:]
+            return forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return *backward(grad, *ctx.saved_tensors, *ctx.options), *[None] * len(ctx.options)
+
+    return Primitive.apply
+
+
+def test_few_large_calls_in_little_memory_and_no_waits(monkeypatch):
+    """A meta tensor has no values, so any step that waited to read one would raise."""
+    monkeypatch.setattr(relative, "pair_scores", unwrapped(compute.scores_forward, compute.scores_backward, 4))
+    monkeypatch.setattr(relative, "pair_values", unwrapped(compute.values_forward, compute.values_backward, 3))
+    monkeypatch.setattr(compute, "_no_autocast", lambda x: torch.autocast("cpu", enabled=False))
+    layer = Translution(192, 3, (14, 14), class_token=True, backend="torch", device="meta")
+    x = torch.empty(8, 197, 192, device="meta", requires_grad=True)
+    with Meter([x, *layer.parameters()]) as meter:
+        layer(x).sum().backward()
+    beyond = meter.peak - sum(weight.grad.nbytes for weight in layer.parameters())
+    print(f"{meter.products} products for {layer.geometry.rows} offsets, and {beyond / 1e6:.0f} MB")
+    assert 12 <= meter.products < layer.geometry.rows
+    assert 0 < beyond < 1e9
