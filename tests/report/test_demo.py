@@ -46,7 +46,7 @@ def test_mistakes_are_reported_before_training(tmp_path, monkeypatch, capsys):
     assert "steps" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "mlxtend", None)
     assert main(["demo", "--out", str(tmp_path)]) == 1
-    assert "translution[demo]" in capsys.readouterr().err
+    assert "pip install mlxtend" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

@@ -18,6 +18,12 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
+_EXTRAS = {
+    "images": "pillow torchvision",
+    "text": "'tokenizers<1'",
+    "plots": "matplotlib",
+    "demo": "mlxtend matplotlib",
+}
 _SYSTEM_FILES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -26,7 +32,7 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise ImportError(f"{error}; install it with: pip install 'translution[{extra}]'") from error
+        raise ImportError(f"{error}; install the {extra} extra: pip install {_EXTRAS[extra]}") from error
 
 
 def listing(folder: str | Path) -> tuple[list[str], list[str]]:
