@@ -76,4 +76,5 @@ def test_real_digits_keep_their_logits_under_every_phase_of_shift(shared):
 def test_all_test_digits_keep_their_logits_and_one_does_under_all_shifts(shared):
     x = digits(shared, 10_000)
     assert max(largest_change(part, [torch.randint(84, (2,)).tolist()]) for part in x.split(200)) < 1e-4
-    assert largest_change(x[:1], itertools.product(range(84), repeat=2)) < 1e-4
+    columns = torch.cat([x[:1].roll(column, 3) for column in range(84)])
+    assert largest_change(columns, [(row, 1) for row in range(84)]) < 1e-4

@@ -28,7 +28,10 @@ def device():
         elif function.__module__ in patched:
             return None
         patched.add(function.__module__)
-        return patch_language(function)
+        scope = patch_language(function)
+        # Triton 3.6 reads a loop's bound with int() of a 1-D array, which NumPy 2.4 refuses.
+        scope.set_attr(interpreter.tl.tensor, "__index__", lambda self: self.handle.data.item())
+        return scope
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
