@@ -7,14 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from translution.comparison.running import compare
     from translution.interop.adapters import load_adapter, save_adapter
     from translution.interop.authors import from_authors
     from translution.interop.conversion import convert
     from translution.interop.timm_layer import timm_attention
     from translution.mixers.alpha import AlphaTranslution
     from translution.mixers.full import Translution
-    from translution.mixers.registry import list_mixers
+    from translution.mixers.registry import create_mixer, list_mixers, register_mixer
+    from translution.mixers.token_mixer import TokenMixer
     from translution.models.create import create_model
+    from translution.models.names import list_models
     from translution.models.resize import resize
     from translution.models.storage import load, save
     from translution.training.evaluation import evaluate
@@ -24,14 +27,19 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AlphaTranslution",
+    "TokenMixer",
     "Translution",
+    "compare",
     "convert",
+    "create_mixer",
     "create_model",
     "evaluate",
     "from_authors",
     "list_mixers",
+    "list_models",
     "load",
     "load_adapter",
+    "register_mixer",
     "resize",
     "save",
     "save_adapter",
@@ -41,14 +49,19 @@ __all__ = [
 
 _HOMES = {
     "AlphaTranslution": "mixers.alpha",
+    "TokenMixer": "mixers.token_mixer",
     "Translution": "mixers.full",
+    "compare": "comparison.running",
     "convert": "interop.conversion",
+    "create_mixer": "mixers.registry",
     "create_model": "models.create",
     "evaluate": "training.evaluation",
     "from_authors": "interop.authors",
     "list_mixers": "mixers.registry",
+    "list_models": "models.names",
     "load": "models.storage",
     "load_adapter": "interop.adapters",
+    "register_mixer": "mixers.registry",
     "resize": "models.resize",
     "save": "models.storage",
     "save_adapter": "interop.adapters",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from translution.bench import measure, rivals
 from translution.bench.cases import Case
 from translution.geometry import plan_pairs, query_blocks
-from translution.mixers.registry import create_mixer, resolve_mixers
+from translution.mixers.registry import build_mixer, resolve_mixers
 from translution.mixers.relative import RelativeMixer
 from translution.ops import dispatch
 
@@ -23,7 +23,7 @@ GATHER_LIMIT = 2e8  # elements in the gathered matrices and the per-pair vectors
 def build(case: Case, backend: str, device: torch.device) -> RelativeMixer:
     (spec,) = resolve_mixers(case.mixer, 1)
     with device:
-        layer = create_mixer(spec, case.dim, case.heads, case.grid, causal=case.causal, class_token=case.class_token)
+        layer = build_mixer(spec, case.dim, case.heads, case.grid, causal=case.causal, class_token=case.class_token)
     if not isinstance(layer, RelativeMixer) or not layer.relative:
         raise ValueError(f"bench times 'translution' and 'alpha' with at least one table, got {case.mixer!r}")
     layer.backend = backend

@@ -11,14 +11,16 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from translution import __version__
+from translution.report.text import printable
 
 # name: (module, summary)
 COMMANDS = {
     "demo": ("demo", "Train two small models on moving digits, and draw the result."),
     "train": ("train", "Train a model on images, volumes or text."),
     "evaluate": ("evaluate", "Score a run on a split of some data."),
-    "predict": ("predict", "Classify images or volumes with a run."),
+    "predict": ("predict", "Classify images, volumes or texts with a run."),
     "generate": ("generate", "Continue a text with a run."),
+    "compare": ("compare", "Train several mixers alike on your data, and report how they differ."),
     "inspect": ("inspect", "Draw a run's curves, attention maps and tables."),
     "bench": ("bench", "Check the layers, then time them beside torch.mm and attention."),
     "import": ("import_", "Turn a checkpoint of the authors' scripts into a model folder."),
@@ -69,7 +71,17 @@ def _dispatch(args: list[str]) -> None:
 
         command = import_module(f"translution.cli.{COMMANDS[args[0]][0]}")
         own = getattr(command, "parse", None)
+        _import_plugins()
         command.run(own(args[1:]) if own else parse(command.Options, args[0], args[1:]))
+
+
+def _import_plugins() -> None:
+    """Runs the files and modules that TRANSLUTION_PLUGINS names, which may register mixers."""
+    for name in filter(None, os.environ.get("TRANSLUTION_PLUGINS", "").split(os.pathsep)):
+        if name.endswith(".py"):
+            sys.path.append(os.path.dirname(os.path.abspath(name)))
+            name = os.path.basename(name).removesuffix(".py")
+        import_module(name)
 
 
 def _help() -> str:
@@ -94,5 +106,5 @@ def _explain(error: Exception) -> str | None:
 
 def _complain(message: str) -> None:
     """Prints one line. A file's name may hold line breaks or terminal escapes, which are shown rather than obeyed."""
-    line = "".join(c if c.isprintable() else " " if c == "\n" else ascii(c)[1:-1] for c in message)
+    line = printable(message.replace("\n", " "))
     print(f"translution: {line}", file=sys.stderr, flush=True)

@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass
 from tyro.conf import Positional
 
 from translution.cli import parsing
-from translution.data.options import Canvas
+from translution.data.options import Canvas, TableOptions
 from translution.training.options import Backend, Precision
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(TableOptions):
     """Score a run's last weights: loss, and accuracy, top-5 and AUC, or perplexity."""
 
     run: Positional[str]

@@ -8,17 +8,22 @@ from tyro.conf import Positional
 
 from translution.checks import whole
 from translution.cli import UsageError
+from translution.data.options import TableOptions
+from translution.report.text import printable
 from translution.training.options import Backend
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """Classify images or volumes. Prints a line for each: its file, then classes and probabilities, between tabs."""
+class Options(TableOptions):
+    """Classify images, volumes or texts. Prints a line for each: where it is, then classes and probabilities."""
 
     run: Positional[str]
     """The folder that `train` wrote."""
-    files: Positional[tuple[str, ...]]
-    """Image files, folders of them, or .npy and .npz files of one example or many."""
+    files: Positional[tuple[str, ...]] = ()
+    """Image files, folders of them, or .npy and .npz files of one example or many. For texts: CSV or TSV files, or
+    text files with one a line."""
+    text: tuple[str, ...] = ()
+    """Texts to classify, each in quotes."""
     top: int = 1
     """How many of the likeliest classes to give."""
     json: bool = False
@@ -31,30 +36,33 @@ class Options:
 
 def run(options: Options) -> None:
     whole("top", options.top)
-    if not options.files:
-        raise UsageError("no files to classify; expected `translution predict RUN FILE...`")
+    if not options.files and not options.text:
+        raise UsageError("no files to classify; expected `translution predict RUN FILE...`, or --text")
 
     from translution.training.inference import predict
 
     failures: list[Exception] = []
-    found = predict(options.run, options.files, device=options.device, backend=options.backend, on_bad=failures.append)
+    found = predict(
+        options.run,
+        options.files,
+        texts=options.text,
+        table=options.table(),
+        device=options.device,
+        backend=options.backend,
+        on_bad=failures.append,
+    )
     for prediction in found:
-        best = prediction.likeliest(options.top)
+        best, source = prediction.likeliest(options.top), prediction.source
         if options.json:
-            place = {"file": prediction.file} | ({} if prediction.index is None else {"index": prediction.index})
             top = [{"class": name, "probability": chance} for name, chance in best]
-            print(json.dumps(place | top[0] | ({"top": top} if options.top > 1 else {})))
+            print(json.dumps(source | top[0] | ({"top": top} if options.top > 1 else {})))
         else:
-            place_text = prediction.file + ("" if prediction.index is None else f"[{prediction.index}]")
-            print(_cell(place_text), *(f"{_cell(name)}\t{chance:.4f}" for name, chance in best), sep="\t")
+            place = source["file"] if "file" in source else source["text"]
+            place += f"[{source['index']}]" if "index" in source else f":{source['line']}" if "line" in source else ""
+            print(printable(place), *(f"{printable(name)}\t{chance:.4f}" for name, chance in best), sep="\t")
     if len(failures) == 1:
         raise failures[0]
     if failures:
         for failure in failures:
-            print(_cell(str(failure)), file=sys.stderr)
+            print(printable(str(failure)), file=sys.stderr)
         raise ValueError(f"{len(failures)} files could not be classified; the lines above name them")
-
-
-def _cell(text: str) -> str:
-    """A name as one cell of a line: tabs, line breaks and terminal escapes in it are spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -16,7 +16,8 @@ class Options(TrainOptions):
     """Train a model on images, volumes or text. The data decides the task."""
 
     data: Positional[str]
-    """Class folders of images, IDX files, 'mnist', an .npz file, text files, or train.bin and val.bin."""
+    """Class folders of images, IDX files, 'mnist', an .npz file, text files, labelled CSV or TSV, or train.bin
+    and val.bin."""
     out: str
     """The folder for the run."""
 

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from translution.data.augment import augmented, mixed, rand_augment
 from translution.data.images import ImageSplit
+from translution.data.labelled import LabelledSplit
 from translution.data.options import Augment
 from translution.data.pixels import normalised
 from translution.data.text import TextSplit
@@ -30,22 +31,27 @@ _ORDER, _EXAMPLE, _BATCH = range(3)  # independent random streams
 
 
 class TrainBatches:
-    """Images come in a new order each epoch, and a batch may span two. Windows of text start anywhere."""
+    """Labelled examples come in a new order each epoch, and a batch may span two. Windows of text start anywhere."""
 
     def __init__(
-        self, split: ImageSplit | TextSplit, *, batch_size: int, seed: int, augment: Augment = _NO_AUGMENT
+        self,
+        split: ImageSplit | TextSplit | LabelledSplit,
+        *,
+        batch_size: int,
+        seed: int,
+        augment: Augment = _NO_AUGMENT,
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size must be positive, got {batch_size}")
+        if augment != _NO_AUGMENT and not isinstance(split, ImageSplit):
+            raise ValueError(f"augmentation is for images, but {split.name} is text")
         if isinstance(split, TextSplit):
-            if augment != _NO_AUGMENT:
-                raise ValueError(f"augmentation is for images, but {split.name} is text")
             if split.tokens <= split.description.context:
                 raise ValueError(
                     f"{split.name} is too short: it has {split.size()} to train on, and a context of "
                     f"{split.description.context} takes {split.description.context + 1}; lower --context"
                 )
-        elif augment.rand_augment:
+        elif isinstance(split, ImageSplit) and augment.rand_augment:
             if len(split.description.image_size) != 2 or split.description.channels not in (1, 3):
                 raise ValueError(f"rand_augment is for grey or colour images, which {split.name} does not hold")
             if any(split.read(index).min() < 0 for index in range(min(len(split), 16))):
@@ -62,6 +68,8 @@ class TrainBatches:
         if isinstance(split, TextSplit):
             starts = self._random(_BATCH, step).integers(split.tokens - split.description.context, size=self.batch_size)
             return split.windows(starts[rows].tolist())
+        if isinstance(split, LabelledSplit):
+            return split.examples([self._index(step * self.batch_size + row) for row in wanted])
         if not (self.augment.mixup or self.augment.cutmix):
             return self._images(split, step, wanted)
         inputs, labels = self._images(split, step, [(wanted.start - 1) % self.batch_size, *wanted])

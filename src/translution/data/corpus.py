@@ -31,7 +31,7 @@ def read_texts(path: Path, tokenizer: Tokenizer, skip_bad: bool, notes: list[str
         names = list(walk(path))
         if ignored := [name for name in names if ending(name) not in TEXT_ENDINGS]:
             notes.append(f"Ignored {len(ignored):,} in {path}, without a text file's ending: {some(ignored)}.")
-        groups = _by_split(path, [name for name in names if ending(name) in TEXT_ENDINGS], notes)
+        groups = by_split(path, [name for name in names if ending(name) in TEXT_ENDINGS], notes)
     else:
         groups = {WHOLE: [path]}
     if skip_bad:
@@ -46,11 +46,11 @@ def read_bins(path: Path, tokenizer: Tokenizer, notes: list[str]) -> dict[str, l
     if path.is_file() and path.name.lower() != "train.bin":
         return {WHOLE: [_bin(path, tokenizer)]}
     folder = path if path.is_dir() else path.parent
-    groups = _by_split(folder, [name for name in listing(folder)[1] if ending(name) == ".bin"], notes)
+    groups = by_split(folder, [name for name in listing(folder)[1] if ending(name) == ".bin"], notes)
     return {split: [_bin(file, tokenizer) for file in files] for split, files in groups.items()}
 
 
-def _by_split(root: Path, names: Sequence[str], notes: list[str]) -> dict[str, list[Path]]:
+def by_split(root: Path, names: Sequence[str], notes: list[str]) -> dict[str, list[Path]]:
     """Groups files by the split that their name, or their top folder's, stands for."""
     tops = [name.partition("/")[0] if "/" in name else os.path.splitext(name)[0] for name in names]
     data = [top for top in tops if top.lower() not in ("readme", "license", "licence")]

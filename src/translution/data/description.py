@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from translution.data.files import replacing
-from translution.data.options import MAX_EXAMPLE_VALUES, Canvas, DataOptions
+from translution.data.options import MAX_EXAMPLE_VALUES, Canvas, DataOptions, TableOptions
 from translution.data.tokenizers import Bytes, HuggingFace, Ids, Tokenizer
 
 FORMAT = "translution-data"
@@ -85,7 +85,35 @@ class TextDescription:
         return {"kind": self.kind, **vars(self), "tokenizer": self.tokenizer.name, "cut": asdict(self.cut)}
 
 
+@dataclass(frozen=True, kw_only=True)
+class MaskedDescription(TextDescription):
+    """Plain text for an encoder, which fills in masked spans. The mask's id follows the tokenizer's last."""
+
+    kind: ClassVar[str] = "masked"
+
+    def model_options(self) -> dict[str, Any]:
+        return {"context": self.context, "vocab": self.tokenizer.vocab + 1, "classes": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledDescription(TextDescription):
+    """Texts for an encoder to classify. It keeps a row for the mask, so that pre-trained weights fit."""
+
+    kind: ClassVar[str] = "labelled"
+
+    classes: tuple[str, ...]
+    table: TableOptions
+
+    def model_options(self) -> dict[str, Any]:
+        return {"context": self.context, "vocab": self.tokenizer.vocab + 1, "classes": len(self.classes)}
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"classes": list(self.classes), "table": asdict(self.table)}
+
+
 Description = ImageDescription | TextDescription
+
+_TEXT_KINDS = {kind.kind: kind for kind in (TextDescription, MaskedDescription, LabelledDescription)}
 
 
 def save_description(description: Description, folder: str | Path) -> None:
@@ -113,10 +141,12 @@ def load_description(folder: str | Path) -> Description:
         kind = fields.pop("kind")
         if kind == ImageDescription.kind:
             return ImageDescription(**fields)
-        if kind != TextDescription.kind:
-            raise ValueError(f"its kind is {kind!r}, expected 'images' or 'text'")
+        if kind not in _TEXT_KINDS:
+            raise ValueError(f"its kind is {kind!r}, expected one of images, {', '.join(_TEXT_KINDS)}")
+        if kind == LabelledDescription.kind:
+            fields["table"] = TableOptions(**fields["table"])
         fields["tokenizer"] = _stored_tokenizer(str(fields["tokenizer"]), Path(folder, TOKENIZER_FILE))
-        return TextDescription(**fields)
+        return _TEXT_KINDS[kind](**fields)
     except KeyError as error:
         raise ValueError(f"cannot read {path}: it lacks the field {error}") from error
     except (ValueError, TypeError) as error:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from translution.data.classes import class_ids, held_out, require_two
 from translution.data.description import Cut, ImageDescription
-from translution.data.files import some
 from translution.data.options import DataOptions
 from translution.data.pixels import check_range, conformed, decode_size, fitted, normalised
 from translution.data.sources import Source
@@ -23,15 +23,10 @@ _SAMPLED = 128
 class ImageSplit:
     def __init__(self, source: Source, description: ImageDescription, members: np.ndarray | None = None) -> None:
         """Takes the examples `members` of a source, or all. Class ids are the description's, whatever it lacks."""
-        ids = {name: index for index, name in enumerate(description.classes)}
-        if unknown := [repr(name) for name in source.classes if name not in ids]:
-            raise ValueError(
-                f"{source.name} has the class {some(unknown)}, which the training data lacks "
-                f"(it has {some(description.classes, 10)})"
-            )
+        ids = class_ids(source.name, source.classes, description.classes)
         self.source, self.description, self.name = source, description, source.name
         self.members = np.arange(len(source.labels)) if members is None else members
-        self.labels = np.array([ids[name] for name in source.classes], np.int64)[source.labels[self.members]]
+        self.labels = ids[source.labels[self.members]]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -56,7 +51,7 @@ class ImageSplit:
 
     @cached_property
     def _places(self) -> np.ndarray:
-        # RandomState, here and in `cut`, because NumPy promises never to change its stream.
+        # RandomState, here and in `held_out`, because NumPy promises never to change its stream.
         return np.random.RandomState(0).random_sample((len(self), len(self.description.image_size)))
 
     def check(self) -> None:
@@ -66,25 +61,14 @@ class ImageSplit:
             check_range(self.name, peaks, self.description)
 
     def cut(self, cut: Cut) -> tuple["ImageSplit", "ImageSplit"]:
-        """Training and validation parts, with the same share of each class. Every class stays in training."""
-        counts = np.bincount(self.labels)
-        held = np.minimum(np.rint(counts * cut.fraction), counts - 1)
-        if counts.max() < 2:
-            raise ValueError(f"{self.name} has one example a class, too few to hold out a validation split")
-        if held.max() < 1:
-            held[counts.argmax()] = 1
-        order = np.lexsort((np.random.RandomState(cut.seed).permutation(len(self)), self.labels))
-        place_in_class = np.arange(len(self)) - np.repeat(counts.cumsum() - counts, counts)
-        chosen = np.zeros(len(self), bool)
-        chosen[order] = place_in_class < np.repeat(held, counts)
+        chosen = held_out(self.name, self.labels, cut)
         train, val = (ImageSplit(self.source, self.description, self.members[part]) for part in (~chosen, chosen))
         return train, val
 
 
 def describe_images(source: Source, options: DataOptions) -> ImageDescription:
     """Settles what the options leave open, from a sample of the training examples."""
-    if len(source.classes) < 2:
-        raise ValueError(f"{source.name} has only the class {source.classes[0]!r}; a classifier needs two or more")
+    require_two(source.name, source.classes)
     sample = _spread(len(source.labels))
     shapes, peak = [], 0.0
     for index in sample:

@@ -2,25 +2,39 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from translution.data.corpus import read_bins, read_texts
-from translution.data.description import Cut, Description, ImageDescription, TextDescription
+from translution.data.description import (
+    Cut,
+    Description,
+    ImageDescription,
+    LabelledDescription,
+    MaskedDescription,
+    TextDescription,
+)
 from translution.data.files import SPLIT_WORDS, WHOLE
 from translution.data.folders import read_folders
 from translution.data.idx import read_idx_files
 from translution.data.images import ImageSplit, describe_images
+from translution.data.labelled import LabelledSplit, Table, classes_of, read_tables
 from translution.data.npz import read_npz
-from translution.data.options import Canvas, DataOptions
+from translution.data.options import Canvas, DataOptions, TableOptions
 from translution.data.recognise import Format, recognise
 from translution.data.sources import Source
 from translution.data.text import TextSplit
 from translution.data.tokenizers import GPT2, Tokenizer, character_tokenizer, open_tokenizer
 
-Split = ImageSplit | TextSplit
+Split = ImageSplit | TextSplit | LabelledSplit
 
 _DEFAULTS = DataOptions()
 _OTHER_DATA = "is not the data that the run's validation split was cut from"
-_ONLY_FOR = {"images": ("image_size", "channels", "canvas", "centre_crop", "layout"), "text": ("tokenizer", "context")}
+_ONLY_FOR = {
+    **dict.fromkeys(("image_size", "channels", "canvas", "centre_crop", "layout"), ("images",)),
+    **dict.fromkeys(("tokenizer", "context"), ("text", "masked", "labelled")),
+    **dict.fromkeys(vars(TableOptions()), ("labelled",)),
+}
+HOLDS = {"images": "images", "text": "text", "masked": "text", "labelled": "labelled texts"}  # by kind, for messages
 
 
 @dataclass(frozen=True)
@@ -46,11 +60,17 @@ class Data:
 
 
 def open_data(path: str | Path, options: DataOptions = _DEFAULTS, *, kind: str | None = None) -> Data:
-    """Opens data to train on, with "train" and "val" among its splits. `kind` demands "images" or "text"."""
-    form, path, kind = _recognised(path, kind)
-    for name in _ONLY_FOR["text" if kind == "images" else "images"]:
-        if getattr(options, name) != getattr(_DEFAULTS, name):
-            raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}, which holds {kind}")
+    """Opens data to train on, with "train" and "val" among its splits.
+
+    `kind` demands "images", "text", or "masked" for whichever an encoder reads: plain text, or labelled texts.
+    """
+    form, path = recognise(path, kind)
+    if form == "text" and path.is_file() and kind in (None, "masked") and options.table() != TableOptions():
+        form = "table"  # as a spreadsheet saves tab-separated text
+    kind = _kind_of(form, path, "labelled" if (form, kind) == ("table", "masked") else kind)
+    for name, kinds in _ONLY_FOR.items():
+        if kind not in kinds and getattr(options, name) != getattr(_DEFAULTS, name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}, which holds {HOLDS[kind]}")
     notes: list[str] = []
     description: Description
     if kind == "images":
@@ -59,8 +79,15 @@ def open_data(path: str | Path, options: DataOptions = _DEFAULTS, *, kind: str |
         splits = _image_splits(sources, description)
     else:
         tokenizer = _tokenizer(form, path, options.tokenizer, notes)
-        description = TextDescription(tokenizer=tokenizer, context=options.context, skip_bad=options.skip_bad)
-        splits = _text_splits(form, path, description, notes)
+        common: dict[str, Any] = {"tokenizer": tokenizer, "context": options.context, "skip_bad": options.skip_bad}
+        if kind == "labelled":
+            tables = read_tables(path, options.table(), (), options.skip_bad, notes)
+            classes = classes_of(tables[_training_name(path, list(tables))], notes)
+            description = LabelledDescription(classes=classes, table=options.table(), **common)
+            splits = _labelled_splits(tables, description, notes)
+        else:
+            description = (MaskedDescription if kind == "masked" else TextDescription)(**common)
+            splits = _text_splits(form, path, description, notes)
     train = splits.pop(_training_name(path, list(splits)))
     cut = Cut(fraction=options.val_fraction, seed=options.split_seed, digest="" if "val" in splits else train.digest())
     return _with_validation(path, replace(description, cut=cut), {"train": train, **splits}, notes)
@@ -75,10 +102,16 @@ def reopen_data(
             raise ValueError(f"cannot use a {canvas} canvas: the run was trained without --canvas")
         description = replace(description, canvas=canvas)
     description = replace(description, skip_bad=skip_bad or description.skip_bad)
-    form, path, _ = _recognised(path, description.kind)
+    form, path = recognise(path, "text" if description.kind == "masked" else description.kind)
+    if form == "text" and path.is_file() and description.kind == "labelled":
+        form = "table"
+    _kind_of(form, path, description.kind)
     notes: list[str] = []
     if isinstance(description, ImageDescription):
         splits = _image_splits(_sources(form, path, description.layout, description.skip_bad, notes), description)
+    elif isinstance(description, LabelledDescription):
+        tables = read_tables(path, description.table, description.classes, description.skip_bad, notes)
+        splits = _labelled_splits(tables, description, notes)
     else:
         splits = _text_splits(form, path, description, notes)
     if WHOLE in splits and splits[WHOLE].digest() == description.cut.digest:
@@ -92,12 +125,11 @@ def reopen_data(
     return Data(path, description, splits, notes)
 
 
-def _recognised(given: str | Path, kind: str | None) -> tuple[Format, Path, str]:
-    form, path = recognise(given, kind)
-    found = "text" if form in ("text", "bin") else "images"
-    if kind not in (None, found):
-        raise ValueError(f"{path} was taken for {found}, but the model reads {kind}")
-    return form, path, found
+def _kind_of(form: Format, path: Path, wanted: str | None) -> str:
+    found = {"text": "text", "bin": "text", "table": "labelled"}.get(form, "images")
+    if wanted is not None and HOLDS[wanted] != HOLDS[found]:
+        raise ValueError(f"{path} was taken for {HOLDS[found]}, but the model reads {HOLDS[wanted]}")
+    return wanted or found
 
 
 def _training_name(path: Path, names: list[str]) -> str:
@@ -127,8 +159,12 @@ def _text_splits(form: Format, path: Path, description: TextDescription, notes: 
     return {name: TextSplit(parts, description) for name, parts in spans.items()}
 
 
+def _labelled_splits(tables: dict[str, Table], description: LabelledDescription, notes: list[str]) -> dict[str, Split]:
+    return {name: LabelledSplit.of(table, description, notes) for name, table in tables.items()}
+
+
 def _tokenizer(form: Format, path: Path, name: str | None, notes: list[str]) -> Tokenizer:
-    if name is not None or form == "text":
+    if name is not None or form != "bin":
         return open_tokenizer(name or "bytes")
     folder = path if path.is_dir() else path.parent
     if (file := folder / "tokenizer.json").is_file():

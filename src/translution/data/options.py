@@ -1,7 +1,7 @@
 """What a user can choose about data. Imports neither torch nor numpy, so that `--help` stays quick."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 Canvas = Literal["static", "dynamic"]
@@ -9,10 +9,44 @@ Canvas = Literal["static", "dynamic"]
 MAX_EXAMPLE_VALUES = 2**28  # a 512³ volume is half of this
 MAX_CONTEXT = 2**24
 LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW")
+SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class TableOptions:
+    """How to read a CSV or TSV file, where its contents leave that open."""
+
+    separator: str | None = None
+    """tab, comma, semicolon, pipe or any one character; none for one text a line. Default: told from the rows."""
+    header: Literal["yes", "no"] | None = None
+    """Whether the first row names the columns. Default: told from the rows."""
+    text_column: str | None = None
+    """The text's column: its name, or its number from 1. Default: told from the header or the rows."""
+    label_column: str | None = None
+    """The label's column, likewise."""
+
+    def __post_init__(self) -> None:
+        for name in ("text_column", "label_column"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, str(getattr(self, name)))
+        if isinstance(self.header, bool):
+            object.__setattr__(self, "header", "yes" if self.header else "no")
+        if self.header not in (None, "yes", "no"):
+            raise ValueError(f"header must be 'yes' or 'no', got {self.header!r}")
+        if self.separator == "\\t":
+            object.__setattr__(self, "separator", "tab")
+        mark = self.separator
+        if mark not in (None, "none", *SEPARATORS) and (len(str(mark)) != 1 or str(mark) in '"\r\n'):
+            raise ValueError(f"separator must be {', '.join(SEPARATORS)}, none or one character, got {mark!r}")
+
+    def table(self, usual: "TableOptions | None" = None) -> "TableOptions":
+        """These four options alone, with those of `usual` for any that are unset."""
+        names = [option.name for option in fields(TableOptions)]
+        return TableOptions(**{name: getattr(self, name) or getattr(usual, name, None) for name in names})
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(TableOptions):
     """How files become examples."""
 
     image_size: tuple[int, ...] | None = None
@@ -27,7 +61,7 @@ class DataOptions:
     layout: str | None = None
     """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW. Default: told from the shape."""
     context: int = 160
-    """Tokens in a window of text."""
+    """Tokens in a window of text. A labelled text is cut to this many."""
     tokenizer: str | None = None
     """'bytes', a Hugging Face name, a tokenizer.json, or 'ids:N' for .bin files of N ids. Default: bytes for text,
     GPT-2's for .bin files."""
@@ -36,9 +70,10 @@ class DataOptions:
     split_seed: int = 0
     """The seed of that cut."""
     skip_bad: bool = False
-    """Read every image or text file first, and leave out those that fail."""
+    """Read every image or text file first, and leave out those that fail; or rows that lack a text or a label."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.image_size is not None:
             size = (self.image_size,) if isinstance(self.image_size, int) else tuple(self.image_size)
             if not 1 <= len(size) <= 3 or not all(isinstance(side, int) and side > 0 for side in size):

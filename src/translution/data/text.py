@@ -1,4 +1,4 @@
-"""A run of token ids as windows for a language model."""
+"""A run of token ids as windows for a language model, or with masked spans for an encoder."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from translution.data.description import Cut, TextDescription
+from translution.data.description import Cut, MaskedDescription, TextDescription
 from translution.data.mapped import MappedArray
 
 IGNORED = -100  # the target that cross_entropy leaves out
+PADDING = -1  # in an encoder's input
+MASKED_SHARE, MEAN_SPAN = 0.15, 3  # as in T5
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class TextSplit:
                 [span.read(span.start, span.stop, self.description.tokenizer.vocab) for span in spans]
             )
             row[: len(window)] = window
+        if isinstance(self.description, MaskedDescription):
+            ids = ids[:, :-1]
+            hidden = np.stack([masked_spans(row != IGNORED, start) for row, start in zip(ids, starts, strict=True)])
+            inputs = np.where(hidden, self.description.tokenizer.vocab, ids.clip(PADDING))
+            return torch.from_numpy(inputs), torch.from_numpy(np.where(hidden, ids, IGNORED))
         return torch.from_numpy(ids[:, :-1].clip(0)), torch.from_numpy(ids[:, 1:].copy())
 
     def cut(self, cut: Cut) -> tuple["TextSplit", "TextSplit"]:
@@ -86,3 +93,15 @@ class TextSplit:
                 found.append(replace(span, start=first, stop=last))
             start, stop = start - (span.stop - span.start), stop - (span.stop - span.start)
         return found
+
+
+def masked_spans(present: np.ndarray, seed: int) -> np.ndarray:
+    """Which of a window's tokens to hide: `MASKED_SHARE` of them, in spans that do not touch."""
+    random, tokens = np.random.RandomState(seed % 2**32), int(present.sum())
+    count = max(1, round(MASKED_SHARE * tokens))
+    spans = max(1, round(count / MEAN_SPAN))
+    breaks = np.sort(random.permutation(count - 1)[: spans - 1] + 1)  # where, among the hidden, a new span begins
+    shown_before = np.sort(random.permutation(tokens - count + 1)[:spans])
+    hidden = np.zeros(len(present), bool)
+    hidden[np.arange(count) + shown_before[np.searchsorted(breaks, np.arange(count), "right")]] = True
+    return hidden

@@ -45,6 +45,9 @@ class Tokenizer(ABC):
         """The ids of consecutive pieces of a corpus, joined."""
         return np.array(self.encode("".join(pieces)), self.dtype)
 
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self.encode_pieces([text]) for text in texts]
+
     def stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text that `ids` add to the prompt `after`, as soon as its characters are whole."""
         # A token's text depends on its neighbour (a word's leading space), so the last ones shown stay in the window.
@@ -120,11 +123,14 @@ class HuggingFace(Tokenizer):
         return self._inner.decode(list(ids), skip_special_tokens=False)
 
     def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
+        return np.concatenate(self.encode_each(pieces))
+
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
         try:
-            encoded = self._inner.encode_batch_fast(list(pieces), add_special_tokens=False)
+            encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         except Exception as error:
             raise ValueError(f"the text holds something that the tokenizer cannot encode: {error}") from error
-        return np.concatenate([np.array(piece.ids, self.dtype) for piece in encoded])
+        return [np.array(text.ids, self.dtype) for text in encoded]
 
 
 def open_tokenizer(name: str) -> Tokenizer:

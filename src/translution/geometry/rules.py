@@ -48,7 +48,7 @@ def coordinates(position: Array, grid: Sequence[int]) -> list[Array]:
     return [position // math.prod(grid[axis + 1 :]) % size for axis, size in enumerate(grid)]
 
 
-def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
+def per_axis(name: str, value: Any, rank: int) -> list[Any]:
     if not isinstance(value, Sequence) or isinstance(value, str):
         return [value] * rank
     if len(value) != rank:
@@ -75,7 +75,7 @@ class Geometry:
     ) -> "Geometry":
         """Checks a layer's options, alone and together."""
         sizes = as_grid(grid)
-        modes = [checks.one_of("sharing", mode, SHARING) for mode in _per_axis("sharing", sharing, len(sizes))]
+        modes = [checks.one_of("sharing", mode, SHARING) for mode in per_axis("sharing", sharing, len(sizes))]
         checks.flag("class_token", class_token)
         if checks.flag("causal", causal) and class_token:
             raise ValueError("causal=True cannot have a class token, which would see nothing: set class_token=False")
@@ -85,7 +85,7 @@ class Geometry:
             raise ValueError("sharing='absolute' covers all axes and pairs: for max_distance use sharing='none'")
         if radius is not None and not {"clip", "log"} & set(modes):
             raise ValueError(f"radius={radius!r} needs sharing='clip' or 'log', got sharing={sharing!r}")
-        radii, limits = _per_axis("radius", radius, len(sizes)), _per_axis("max_distance", max_distance, len(sizes))
+        radii, limits = per_axis("radius", radius, len(sizes)), per_axis("max_distance", max_distance, len(sizes))
         axes = []
         for size, mode, exact, limit in zip(sizes, modes, radii, limits, strict=True):
             if mode in ("clip", "log") and exact is None:
@@ -164,7 +164,7 @@ class Geometry:
     def row(self, query: Array, key: Array, grid: Sequence[int]) -> Array:
         """The table row of each pair of token numbers. Pairs that do not attend get some valid row."""
         if self.absolute:
-            query, key = self._built_token(query, grid), self._built_token(key, grid)
+            query, key = self.slot(query, grid), self.slot(key, grid)
             start = query * (query + 1) // 2 if self.causal else query * self.tokens(self.grid)
             return start + key
         row: Array = 0
@@ -176,7 +176,7 @@ class Geometry:
             return row * patches + (count + (key > 0) + 2 * (query > 0)) * ~patches
         return (row - count // 2).clip(min=0) if self.causal else row
 
-    def _built_token(self, token: Array, grid: Sequence[int]) -> Array:
+    def slot(self, token: Array, grid: Sequence[int]) -> Array:
         """The number that a token of a smaller grid has in the built one."""
         first = int(self.class_token)
         position: Array = 0

@@ -8,9 +8,9 @@ from torch.nn.functional import dropout, linear
 
 from translution import checks
 from translution.geometry import Geometry, Window
+from translution.mixers.base import join_heads
 from translution.mixers.blockwise import attend_in_blocks, masked_softmax
 from translution.mixers.cache import Features
-from translution.mixers.softmax import join_heads
 from translution.ops import BACKENDS, pair_scores, pair_values
 
 Remember = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from translution import checks
 from translution.geometry import as_grid
 from translution.mixers.base import Grid
-from translution.mixers.registry import create_mixer, resolve
+from translution.mixers.registry import build_mixer, resolve
 from translution.mixers.spec import MixerSpec, parse_mixers
 
 
@@ -42,7 +42,7 @@ class TimmMixer(nn.Module):
         if qk_norm or scale_norm or not proj_bias:
             raise ValueError("timm_attention needs qk_norm=False, scale_attn_norm=False and proj_bias=True")
         spec, grid, class_token = self.options
-        self.mixer = create_mixer(
+        self.mixer = build_mixer(
             spec, dim, num_heads, grid, class_token=class_token, dropout=attn_drop, device=device, dtype=dtype
         )
         self.proj_drop = nn.Dropout(proj_drop)

@@ -7,11 +7,10 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry, Window
-from translution.mixers.base import Grid
+from translution.mixers.base import Grid, join_heads
 from translution.mixers.blockwise import allowed_pairs
 from translution.mixers.cache import Features
 from translution.mixers.relative import RelativeMixer
-from translution.mixers.softmax import join_heads
 from translution.ops import dense
 from translution.ops.step import alpha_step
 

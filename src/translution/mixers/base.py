@@ -1,6 +1,7 @@
-"""What every token mixer has in common: its options, and the checks of a call."""
+"""What every token mixer has in common: what it declares, and the checks of a call."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,37 @@ from translution.mixers.cache import Cache
 
 Grid = int | Sequence[int]
 
+# What a mixer may support, and how a refusal words it.
+ABILITIES = {
+    "causal": "be causal",
+    "class_token": "take a class token",
+    "padding": "take a mask",
+    "left_padding": "take prompts that are padded on the left",
+    "pairs": "take a mask of pairs",
+    "smaller": "take a smaller grid than it was built for",
+    "larger": "take a larger grid than it was built for",
+}
+
+
+class Layout(NamedTuple):
+    """The block that a mixer's paper puts it in."""
+
+    norm: str = "pre"  # LayerNorm before each branch, "post" for after each sum, or "affine" for no statistics
+    mlp: str = "after"  # "before" the mixer, or "none"
+    normalised: bool = True  # whether the block normalises the mixer's input
+    residual: bool = True  # whether the block adds that input to the mixer's output
+    scale: float | None = None  # the first value of a learned factor for each channel of both branches
+    eps: float = 1e-5
+    gelu: str = "none"  # the MLP's approximation
+
 
 class Mixer(nn.Module):
     """Maps (batch, tokens, dim) to the same shape, for tokens that lie row-major on a grid."""
 
+    supports: Collection[str] = ()  # keys of ABILITIES
     wants_positions = False  # whether a model should add absolute positions to its input
+    wants_class_token = True  # whether a ViT should classify from one, and not from the mean of the tokens
+    layout = Layout()
 
     def __init__(self, dim: int, geometry: Geometry) -> None:
         super().__init__()
@@ -25,7 +52,15 @@ class Mixer(nn.Module):
     @property
     def any_length(self) -> bool:
         """Whether inputs may be larger than the grid that the mixer was built for."""
-        return all(axis.any_length for axis in self.geometry.axes)
+        return "larger" in self.supports
+
+    def why_not(self, ability: str) -> str:
+        """The reason that an ability is not in `supports`."""
+        return f"it does not list {ability!r} in `supports`"
+
+    def require(self, ability: str, given: str = "") -> None:
+        if ability not in self.supports:
+            raise ValueError(f"{type(self).__name__} cannot {ABILITIES[ability]}{given}: {self.why_not(ability)}")
 
     def reset_parameters(self) -> None:
         """Draws the mixer's own parameters, but not those of its submodules."""
@@ -56,7 +91,20 @@ class Mixer(nn.Module):
         start, stop = (0, new) if queries is None else queries
         if not 0 <= start <= stop <= new:
             raise ValueError(f"queries must be a span within the input's {new} tokens, got {(start, stop)}")
+        self._check_size(sizes)
         return Window(sizes, (seen + start, seen + stop), ((0 if cache is None else cache.start, seen + new),))
+
+    def _check_size(self, grid: tuple[int, ...]) -> None:
+        for size, axis in zip(grid, self.geometry.axes, strict=True):
+            if "larger" not in self.supports and size > axis.size:
+                self.require("larger", f", {tuple(grid)} against {self.geometry.grid}")
+            if "smaller" not in self.supports and size < axis.size:
+                self.require("smaller", f", {tuple(grid)} against {self.geometry.grid}")
+
+    def _slots(self, window: Window, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The numbers that a window's queries and keys have in the built grid, each as a vector."""
+        queries, keys = window.tokens(device)
+        return self.geometry.slot(queries[:, 0], window.grid), self.geometry.slot(keys[0], window.grid)
 
     def _zero_padding(self, x: Tensor, mask: Tensor | None, tokens: int) -> Tensor:
         """Checks a mask over `tokens`, which end with those of `x`, and zeroes the inputs that take no part."""
@@ -75,3 +123,19 @@ class Mixer(nn.Module):
             )
         present = mask if mask.ndim == 2 else mask.any(1) | mask.any(2)
         return x.where(present[:, tokens - x.shape[1] :, None], 0)
+
+
+def head_width(dim: int, heads: int, head_dim: int | None) -> int:
+    if head_dim is None and heads > dim:
+        raise ValueError(f"heads must be at most dim={dim} unless head_dim is given, got {heads}")
+    return dim // heads if head_dim is None else checks.whole("head_dim", head_dim)
+
+
+def split_heads(x: Tensor, heads: int, head_dim: int) -> tuple[Tensor, ...]:
+    """A fused projection's parts, each as (batch, heads, tokens, head_dim)."""
+    parts = x.unflatten(2, (x.shape[2] // (heads * head_dim), heads, head_dim)).unbind(2)
+    return tuple([part.transpose(1, 2) for part in parts])
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)

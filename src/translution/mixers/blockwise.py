@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from translution.geometry import Geometry, Window, query_blocks
@@ -40,6 +41,14 @@ def masked_softmax(scores: Tensor, allowed: Tensor | None, maybe_empty: bool) ->
     # Unlike masked_fill, adding costs nothing in the backward pass.
     weights = scores.add_(scores.new_zeros(blocked.shape).masked_fill_(blocked, -torch.inf)).softmax(-1)
     return weights if some is None else weights * some
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, rate: float, maybe_empty: bool) -> Tensor:
+    """PyTorch's attention over the allowed keys, with zeros for a query that has none."""
+    if allowed is None or not maybe_empty:
+        return scaled_dot_product_attention(q, k, v, allowed, rate)
+    some = allowed.any(-1, keepdim=True)
+    return scaled_dot_product_attention(q, k, v, allowed | ~some, rate) * some
 
 
 def attend_in_blocks(

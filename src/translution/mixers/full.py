@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from translution.geometry import Geometry, Window
-from translution.mixers.base import Grid
+from translution.mixers.base import Grid, join_heads
 from translution.mixers.cache import Features
 from translution.mixers.relative import RelativeMixer
-from translution.mixers.softmax import join_heads
 
 
 class Translution(RelativeMixer):

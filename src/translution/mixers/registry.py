@@ -1,24 +1,82 @@
 """The mixers by name. A mixer's options are read from its constructor, so listing it here is all that it needs."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from translution.mixers.alpha import AlphaTranslution
 from translution.mixers.attention import Attention
-from translution.mixers.base import Mixer
+from translution.mixers.base import ABILITIES, Grid, Mixer
+from translution.mixers.convolutions import DGCNN, ConvS2S, DilatedConv, DynamicConv, LightConv
+from translution.mixers.external import ExternalAttention
+from translution.mixers.fnet import FNet
 from translution.mixers.full import Translution
+from translution.mixers.hamburger import Hamburger
+from translution.mixers.linear import Linformer, Performer
+from translution.mixers.mlps import AMLP, GMLP, FFNStack, MLPMixer, ResMLP
 from translution.mixers.spec import MixerSpec, parse_mixers, parse_value
+from translution.mixers.synthesizer import Synthesizer
+from translution.mixers.token_mixer import TokenMixer
 
-MIXERS: dict[str, Callable[..., Mixer]] = {
+MIXERS: dict[str, type[Mixer]] = {
     "attention": Attention,
     "alpha": AlphaTranslution,
     "translution": Translution,
+    "synthesizer": Synthesizer,
+    "mlp-mixer": MLPMixer,
+    "ffn-stack": FFNStack,
+    "resmlp": ResMLP,
+    "gmlp": GMLP,
+    "amlp": AMLP,
+    "external": ExternalAttention,
+    "fnet": FNet,
+    "lightconv": LightConv,
+    "dynamicconv": DynamicConv,
+    "dilatedconv": DilatedConv,
+    "convs2s": ConvS2S,
+    "dgcnn": DGCNN,
+    "hamburger": Hamburger,
+    "linformer": Linformer,
+    "performer": Performer,
 }
+_BUILT_IN = frozenset(MIXERS)
 
-# What the host model decides for all its blocks. A mixer string cannot set these.
-_HOST_OPTIONS = ("head_dim", "causal", "class_token", "dropout", "device", "dtype")
+# What the host model decides for its blocks. A mixer string cannot set these.
+_HOST_OPTIONS = ("head_dim", "causal", "class_token", "dropout", "index", "device", "dtype")
+
+M = TypeVar("M", bound=type[TokenMixer])
+
+
+def register_mixer(name: str) -> Callable[[M], M]:
+    """A decorator that lets mixer strings name a subclass of `TokenMixer`.
+
+    The constructor's keyword-only arguments become its options. Each needs a default that is a bool, a number, a
+    string, or None for whole numbers per axis. A saved model that uses it loads only after it is registered again.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise ValueError(f"register_mixer takes a name of lower-case letters, digits, - and _, got {name!r}")
+    if name in _BUILT_IN or name == "all":
+        raise ValueError(f"the mixer name {name!r} is taken; choose another")
+
+    def register(kind: M) -> M:
+        if not (isinstance(kind, type) and issubclass(kind, TokenMixer)):
+            raise TypeError(f"mixer {name!r} must be a subclass of translution.TokenMixer, got {kind!r}")
+        if unknown := [ability for ability in kind.supports if ability not in ABILITIES]:
+            raise ValueError(f"mixer {name!r} supports {unknown[0]!r}; expected a tuple of {', '.join(ABILITIES)}")
+        for key, default in _keywords(kind).items():
+            if key == "name" or not (key in _HOST_OPTIONS or isinstance(default, bool | int | float | str | None)):
+                raise TypeError(
+                    f"mixer {name!r} cannot have the option {key!r}: an option takes any name but 'name', "
+                    "and a default that is a bool, a number, a string or None"
+                )
+        MIXERS[name] = kind
+        return kind
+
+    return register
 
 
 def list_mixers() -> list[str]:
@@ -26,16 +84,16 @@ def list_mixers() -> list[str]:
     return sorted(MIXERS)
 
 
-def _keywords(name: str) -> dict[str, Any]:
-    if name not in MIXERS:
-        raise ValueError(f"unknown mixer {name!r}; expected one of {', '.join(list_mixers())}")
-    parameters = inspect.signature(MIXERS[name]).parameters.values()
+def _keywords(kind: type[Mixer]) -> dict[str, Any]:
+    parameters = inspect.signature(kind).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
 def mixer_defaults(name: str) -> dict[str, Any]:
     """Every option that a mixer string may set, with its default."""
-    return {key: default for key, default in _keywords(name).items() if key not in _HOST_OPTIONS}
+    if name not in MIXERS:
+        raise ValueError(f"unknown mixer {name!r}; expected one of {', '.join(list_mixers())}")
+    return {key: default for key, default in _keywords(MIXERS[name]).items() if key not in _HOST_OPTIONS}
 
 
 def resolve(spec: MixerSpec) -> MixerSpec:
@@ -44,7 +102,8 @@ def resolve(spec: MixerSpec) -> MixerSpec:
     for key, value in spec.options.items():
         if key not in options:
             hint = f" ({key} is set by the model)" if key in _HOST_OPTIONS else ""
-            raise ValueError(f"mixer {spec.name!r} has no option {key!r}{hint}; expected one of {', '.join(options)}")
+            expected = f"expected one of {', '.join(options)}" if options else "it takes none"
+            raise ValueError(f"mixer {spec.name!r} has no option {key!r}{hint}; {expected}")
         if isinstance(value, list):
             value = tuple(value)
         try:
@@ -77,11 +136,48 @@ def describe_mixers(specs: Sequence[MixerSpec]) -> str:
     return "+".join(f"{spec}*{count}" if count > 1 and len(runs) > 1 else str(spec) for spec, count in runs)
 
 
-def create_mixer(
-    spec: MixerSpec, dim: int, heads: int, grid: int | Sequence[int], *, backend: str = "auto", **host: Any
+def build_mixer(
+    spec: MixerSpec,
+    dim: int,
+    heads: int,
+    grid: Grid,
+    *,
+    index: int = 0,
+    backend: str = "auto",
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    **host: Any,
 ) -> Mixer:
-    """Builds one mixer. `backend` goes to those that have a choice of back ends and whose spec names none."""
+    """Builds block `index`'s mixer. `backend` goes to those that have back ends and whose spec names none."""
     options = dict(resolve(spec).options)
     if options.get("backend") == "auto":
         options["backend"] = backend
-    return MIXERS[spec.name](dim, heads, grid, **host, **options)
+    kind: Any = MIXERS[spec.name]
+    keywords = _keywords(kind)
+    options |= {key: value for key, value in (("index", index), ("dtype", dtype)) if key in keywords}
+    with torch.device(torch.get_default_device() if device is None else device):
+        return kind(dim, heads, grid, **host, **options).to(dtype=dtype)
+
+
+def create_mixer(
+    mixer: str,
+    dim: int,
+    heads: int,
+    grid: Grid,
+    *,
+    head_dim: int | None = None,
+    causal: bool = False,
+    class_token: bool = False,
+    dropout: float = 0.0,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """One layer, from a mixer string such as "lightconv:taps=5", for a model of your own.
+
+    It is built and called as `Translution` is. Its `supports` lists what it can do.
+    """
+    specs = parse_mixers(mixer)
+    if len(specs) != 1:
+        raise ValueError(f"create_mixer builds one layer, so mixer must name one, got {mixer!r}")
+    host: dict[str, Any] = {"head_dim": head_dim, "causal": causal, "class_token": class_token, "dropout": dropout}
+    return build_mixer(specs[0], dim, heads, grid, device=device, dtype=dtype, **host)

@@ -5,8 +5,6 @@ from torch import Tensor, nn
 
 from translution import checks, memory
 from translution.geometry import Geometry, Window
-from translution.mixers.base import Grid
-from translution.mixers.cache import Cache
 from translution.mixers.softmax import SoftmaxMixer
 from translution.ops import BACKENDS, pair_scores, pair_values
 
@@ -59,10 +57,8 @@ class RelativeMixer(SoftmaxMixer):
             self.register_parameter(f"{letter}_table", table)
         self.reset_parameters()
 
-    def _window(self, x: Tensor, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None) -> Window:
-        window = super()._window(x, grid, cache, queries)
-        self.geometry.check_fits(window.grid)
-        return window
+    def _check_size(self, grid: tuple[int, ...]) -> None:
+        self.geometry.check_fits(grid)
 
     def _pair_scores(self, xq: Tensor, xk: Tensor, window: Window) -> Tensor:
         return pair_scores(xq, xk, self.q_table, self.k_table, self.heads, self.geometry, window, self.backend)

@@ -1,4 +1,4 @@
-"""The steps that attention and both Translutions share. A subclass gives the features, the scores and the values."""
+"""The steps of every mixer with a softmax over pairs. A subclass gives the features, the scores and the values."""
 
 import torch
 from torch import Tensor, nn
@@ -7,12 +7,13 @@ from torch.nn.functional import dropout
 from translution import checks
 from translution.geometry import Geometry, Window
 from translution.mixers import rope as rotary
-from translution.mixers.base import Grid, Mixer
+from translution.mixers.base import ABILITIES, Grid, Mixer, head_width, join_heads, split_heads
 from translution.mixers.blockwise import allowed_pairs, attend_in_blocks, mask_of, masked_softmax
 from translution.mixers.cache import Cache, Features
 
 
 class SoftmaxMixer(Mixer):
+    supports: tuple[str, ...] = tuple(ABILITIES)
     out: nn.Linear
 
     def __init__(
@@ -20,14 +21,23 @@ class SoftmaxMixer(Mixer):
     ) -> None:
         super().__init__(dim, geometry)
         self.heads = checks.whole("heads", heads)
-        if head_dim is None and self.heads > self.dim:
-            raise ValueError(f"heads must be at most dim={dim} unless head_dim is given, got {heads}")
-        self.head_dim = self.dim // self.heads if head_dim is None else checks.whole("head_dim", head_dim)
+        self.head_dim = head_width(self.dim, self.heads, head_dim)
         self.inner = self.heads * self.head_dim
         self.rope = checks.flag("rope", rope)
         self.dropout = checks.probability("dropout", dropout)
         if rope:
             rotary.check_width(self.head_dim, len(geometry.axes))
+        able = {
+            "left_padding": not geometry.absolute,
+            "smaller": all(axis.sharing != "wrap" for axis in geometry.axes),
+            "larger": all(axis.any_length for axis in geometry.axes),
+        }
+        self.supports = tuple(ability for ability in ABILITIES if able.get(ability, True))
+
+    def why_not(self, ability: str) -> str:
+        if self.geometry.absolute:
+            return "sharing=absolute ties weights to slots"
+        return "its tables fit the grid that it was built for; sharing=clip or sharing=log with a radius fits any"
 
     def forward(
         self,
@@ -76,9 +86,7 @@ class SoftmaxMixer(Mixer):
         return join_heads(weights @ others["v"])
 
     def _split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        """A fused projection's parts, each as (batch, heads, tokens, head_dim)."""
-        parts = x.unflatten(2, (x.shape[2] // self.inner, self.heads, self.head_dim)).unbind(2)
-        return tuple([part.transpose(1, 2) for part in parts])
+        return split_heads(x, self.heads, self.head_dim)
 
     def _prepare(
         self, x: Tensor, mask: Tensor | None, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None
@@ -115,7 +123,3 @@ class SoftmaxMixer(Mixer):
         return self._values(
             dropout(weights, self.dropout) if self.training and self.dropout else weights, others, window
         )
-
-
-def join_heads(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(2)

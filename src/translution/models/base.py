@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from translution.mixers.base import Mixer
-from translution.mixers.registry import create_mixer
-from translution.models.block import Block
+from translution.mixers.registry import build_mixer
+from translution.models.block import Block, make_norm
 from translution.models.config import ModelConfig
 
 ANY_LENGTH_OPTIONS = "sharing=clip or sharing=log with a radius, or a max_distance"
@@ -26,20 +26,32 @@ class Model(nn.Module):
 
     def __init__(self, config: ModelConfig, *, causal: bool, class_token: bool, backend: str) -> None:
         super().__init__()
-        host = {"head_dim": config.head_dim, "causal": causal, "class_token": class_token, "dropout": config.dropout}
+        host: dict[str, Any] = {
+            "head_dim": config.head_dim,
+            "causal": causal,
+            "class_token": class_token,
+            "dropout": config.dropout,
+        }
         mixers = [
-            create_mixer(spec, config.dim, config.heads, config.grid, backend=backend, **host) for spec in config.mixers
+            build_mixer(spec, config.dim, config.heads, config.grid, index=index, backend=backend, **host)
+            for index, spec in enumerate(config.mixers)
         ]
+        for mixer in mixers:
+            _check_drawable(mixer)
         if config.positions == "auto":
             config = replace(config, positions="learned" if any(m.wants_positions for m in mixers) else "none")
         self.config = config
         slots = class_token + math.prod(config.grid)
         self.positions = nn.Parameter(torch.empty(slots, config.dim)) if config.positions == "learned" else None
         self.dropout = nn.Dropout(config.dropout)
+        layouts = [
+            mixer.layout if config.norm == "own" else mixer.layout._replace(norm=config.norm) for mixer in mixers
+        ]
         self.blocks = nn.ModuleList(
-            Block(mixer, config.dim, mlp_dim=config.mlp_dim, dropout=config.dropout) for mixer in mixers
+            Block(mixer, config.dim, mlp_dim=config.mlp_dim, dropout=config.dropout, layout=layout)
+            for mixer, layout in zip(mixers, layouts, strict=True)
         )
-        self.norm = nn.LayerNorm(config.dim)
+        self.norm = nn.Identity() if layouts[-1].norm == "post" else make_norm(layouts[-1], config.dim)
 
     @property
     def mixers(self) -> list[Mixer]:
@@ -50,6 +62,10 @@ class Model(nn.Module):
         """Whether the model takes inputs larger than it was built for."""
         return self.positions is None and all(mixer.any_length for mixer in self.mixers)
 
+    def count_parameters(self) -> int:
+        """How many numbers training changes."""
+        return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
+
     def reset_parameters(self) -> None:
         """Draws the parameters that this module holds itself. `init_weights` draws all."""
         for parameter in self.parameters(recurse=False):
@@ -59,8 +75,8 @@ class Model(nn.Module):
         """Draws every parameter afresh, as is needed after `to_empty`."""
         return self.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
 
-    def attention_maps(self, inputs: Tensor, *, mask: Tensor | None = None) -> list[Tensor]:
-        """Each block's (batch, heads, tokens, tokens) weights for these inputs. A class token comes first."""
+    def attention_maps(self, inputs: Tensor, *, mask: Tensor | None = None) -> list[Tensor | None]:
+        """Each block's (batch, heads, tokens, tokens) weights, or None if it has none. A class token comes first."""
         x, options = self._embed(inputs, mask)
         maps = []
         for block in self._blocks():
@@ -82,6 +98,25 @@ class Model(nn.Module):
         for block in early:
             x = block(x, **options)
         return self.norm(last(x, queries=queries, **options))
+
+
+def _check_drawable(mixer: Mixer) -> None:
+    """Models are built on the meta device and filled later, which would leave anything else as garbage."""
+    for module in mixer.modules():
+        name = type(module).__name__
+        for key, _ in module.named_buffers(recurse=False):
+            raise ValueError(f"{name} holds the buffer {key!r}; in a mixer use nn.Parameter(..., requires_grad=False)")
+        if getattr(type(module), "reset_parameters", Mixer.reset_parameters) is Mixer.reset_parameters:
+            for key, _ in module.named_parameters(recurse=False):
+                raise ValueError(f"{name} holds the parameter {key!r}, so it must draw it in a reset_parameters method")
+
+
+def mean_of(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean over the tokens that take part."""
+    if mask is None:
+        return x.mean(1)
+    present = (mask if mask.ndim == 2 else mask.any(1) | mask.any(2))[..., None]
+    return x.where(present, 0).sum(1) / present.sum(1).clamp(min=1)
 
 
 def check_mask(mask: Tensor, batch: int, tokens: int, unit: str) -> None:

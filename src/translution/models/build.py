@@ -8,11 +8,12 @@ from torch import Tensor
 from translution.checks import one_of
 from translution.models.base import Model
 from translution.models.config import ModelConfig
+from translution.models.encoder import Encoder
 from translution.models.gpt import GPT
 from translution.models.vit import ViT
 from translution.ops import BACKENDS
 
-FAMILIES: dict[str, Callable[..., Model]] = {"vit": ViT, "gpt": GPT}
+FAMILIES: dict[str, Callable[..., Model]] = {"vit": ViT, "gpt": GPT, "encoder": Encoder}
 
 
 def build_empty(config: ModelConfig, *, backend: str = "auto") -> Model:

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 from translution import checks
 from translution.checks import one_of
-from translution.mixers.registry import resolve
+from translution.mixers.registry import MIXERS, resolve
 from translution.mixers.spec import MAX_BLOCKS, MixerSpec, format_value
 
 MAX_SIZE = 2**24
 POSITIONS = ("auto", "learned", "none")
+NORMS = ("own", "pre", "post")
 STEMS = ("patch", "linear", "polyphase")
 
 
@@ -35,7 +36,7 @@ def has_axes(value: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """What every family has. In a built model's config, `positions` is "learned" or "none", never "auto"."""
+    """What every family has. In a built model's config, nothing is "auto"."""
 
     family: ClassVar[str]
 
@@ -45,12 +46,14 @@ class ModelConfig:
     mlp_dim: int
     dropout: float
     positions: str
+    norm: str = "own"
     mixers: tuple[MixerSpec, ...]
 
     def __post_init__(self) -> None:
         self._require_whole("dim", "heads", "head_dim", "mlp_dim")
         whole("depth", self.depth, most=MAX_BLOCKS)
         one_of("positions", self.positions, POSITIONS)
+        one_of("norm", self.norm, NORMS)
         object.__setattr__(self, "dropout", checks.probability("dropout", self.dropout))
 
     def _require_whole(self, *names: str) -> None:
@@ -89,11 +92,16 @@ class ViTConfig(ModelConfig):
     channels: int
     classes: int
     stem: str
+    pool: str = "class"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_whole("channels", "classes")
         one_of("stem", self.stem, STEMS)
+        one_of("pool", self.pool, ("auto", "class", "mean"))
+        if self.pool == "auto":
+            wanted = all(MIXERS[spec.name].wants_class_token for spec in self.mixers)
+            object.__setattr__(self, "pool", "class" if wanted else "mean")
         rank = next((len(sizes) for sizes in (self.image_size, self.patch_size) if has_axes(sizes)), 2)
         if not 1 <= rank <= 3:
             raise ValueError(f"a ViT takes 1 to 3 axes, got image_size {self.image_size}, patch_size {self.patch_size}")
@@ -118,9 +126,7 @@ class ViTConfig(ModelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPTConfig(ModelConfig):
-    family: ClassVar[str] = "gpt"
-
+class TextConfig(ModelConfig):
     context: int
     vocab: int
 
@@ -133,7 +139,30 @@ class GPTConfig(ModelConfig):
         return (self.context,)
 
 
-CONFIGS: dict[str, type[ModelConfig]] = {"vit": ViTConfig, "gpt": GPTConfig}
+@dataclass(frozen=True, kw_only=True)
+class GPTConfig(TextConfig):
+    family: ClassVar[str] = "gpt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig(TextConfig):
+    family: ClassVar[str] = "encoder"
+
+    classes: int | None  # None to predict tokens, and 0 for the pooled features
+    pool: str
+    segments: int
+    projected: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classes is not None:
+            object.__setattr__(self, "classes", whole("classes", self.classes, least=0))
+        object.__setattr__(self, "segments", whole("segments", self.segments, least=0))
+        one_of("pool", self.pool, ("mean", "first"))
+        checks.flag("projected", self.projected)
+
+
+CONFIGS: dict[str, type[ModelConfig]] = {"vit": ViTConfig, "gpt": GPTConfig, "encoder": EncoderConfig}
 
 
 def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:

@@ -67,10 +67,8 @@ def stream_tokens(
             row = int((~mask[:, -1]).nonzero()[0])
             raise ValueError(f"prompt {row} ends in a masked token; pad prompts on the left, and leave none empty")
         mask = None if mask.all() else mask
-    if mask is not None and any(spec.options.get("sharing") == "absolute" for spec in model.config.mixers):
-        raise ValueError(
-            "sharing=absolute ties weights to slots, so padding would change the text; pass prompts singly"
-        )
+    for mixer in model.mixers if mask is not None else ():
+        mixer.require("left_padding", ", so pass them singly")
     return _steps(model, ids.long(), mask, steps, sampler, stop_token, cached)
 
 

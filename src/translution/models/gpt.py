@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from translution.mixers.cache import Cache
-from translution.models.base import ANY_LENGTH_OPTIONS, Model, check_mask
+from translution.models.base import check_mask
 from translution.models.config import GPTConfig
 from translution.models.generation import Sampler, stream_tokens
+from translution.models.text import TextModel
 
 
-class GPT(Model):
+class GPT(TextModel):
     """Embedding, causal blocks, two LayerNorms in a row as in the paper, and an untied, bias-free head."""
 
     config: GPTConfig
 
     def __init__(self, config: GPTConfig, *, backend: str = "auto") -> None:
-        super().__init__(config, causal=True, class_token=False, backend=backend)
-        self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab, config.dim), freeze=False)
+        super().__init__(config, causal=True, backend=backend)
         self.head_norm = nn.LayerNorm(config.dim)
         self.head = nn.Linear(config.dim, config.vocab, bias=False)
 
@@ -104,41 +104,7 @@ class GPT(Model):
         return torch.cat([ids, *(step[:, None].to(ids.dtype) for step in steps)], 1)
 
     def _embed(self, inputs: Tensor, mask: Tensor | None, seen: int = 0) -> tuple[Tensor, dict[str, Any]]:
-        self._check_ids(inputs)
-        batch, total = inputs.shape[0], seen + inputs.shape[1]
-        if total > self.config.context and not self.any_length:
-            remedy = ANY_LENGTH_OPTIONS if self.positions is None else "a mixer that needs no learned positions"
-            raise ValueError(
-                f"got {total} tokens, but the model's context is {self.config.context}; "
-                f"use resize(model, context={total}), or build it with {remedy}"
-            )
-        padding = None
-        if mask is not None:
-            check_mask(mask, batch, total, "tokens")
-            if mask.ndim == 2:
-                padding = mask
-                inputs = inputs.masked_fill(~mask[:, seen:], 0)
-        if inputs.device.type == "cpu" and not torch.compiler.is_compiling():  # elsewhere this would stall the device
-            self._check_range(inputs)
-        x = self.embedding(inputs)
-        if self.positions is not None and padding is None:
-            x = x + self.positions[seen:total]
-        elif self.positions is not None and padding is not None:
-            places = ((padding.cumsum(1) > 0).cumsum(1) - 1).clamp(min=0)  # 0 at the first unmasked token
-            x = x + nn.functional.embedding(places[:, seen:], self.positions)
-        return self.dropout(x), {"mask": mask}
-
-    def _check_ids(self, ids: Tensor) -> None:
-        if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
-            given = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
-            raise TypeError(f"ids must be a torch.int64 or torch.int32 tensor, got {given}")
-        if ids.ndim != 2 or ids.shape[1] == 0:
-            raise ValueError(f"ids must be (batch, tokens) with at least one token, got {tuple(ids.shape)}")
-
-    def _check_range(self, ids: Tensor) -> None:
-        for extreme in map(int, torch.aminmax(ids)) if ids.numel() else ():
-            if not 0 <= extreme < self.config.vocab:
-                raise ValueError(f"token id {extreme} is outside the vocabulary, 0 to {self.config.vocab - 1}")
+        return self.dropout(self._look_up(inputs, mask, seen)), {"mask": mask}
 
 
 class ModelCache:

@@ -12,7 +12,7 @@ from translution.geometry import Geometry
 from translution.geometry.axis import Axis
 from translution.mixers.spec import MixerSpec
 from translution.models.build import assemble, build_empty
-from translution.models.config import GPTConfig, ModelConfig, ViTConfig, per_axis
+from translution.models.config import ModelConfig, TextConfig, ViTConfig, per_axis
 from translution.models.create import cast
 from translution.models.memory import check_memory
 from translution.models.storage import plain_state, unwrap
@@ -28,32 +28,36 @@ def resize(
     context: int | None = None,
     mode: str | None = None,
 ) -> Any:
-    """Returns a copy of a ViT built for another `image_size`, or of a GPT for another `context`, to fine-tune.
+    """Returns a copy of a ViT built for another `image_size`, or of a text model for another `context`, to fine-tune.
 
     `mode="interpolate"`, the default for a ViT, stretches unshared tables and learned positions over the new grid:
-    the same scene at another resolution. `mode="extend"`, the default for a GPT, keeps every offset's and position's
+    the same scene at another resolution. `mode="extend"`, the default for text, keeps every offset's and position's
     weights and repeats the outermost: more room at the same scale. Rows under "clip", "log" or a `max_distance` always
     keep their offsets.
     """
     old = unwrap(model)
     config = _resized_config(old.config, image_size, context)
-    mode = one_of("mode", ("extend" if config.family == "gpt" else "interpolate") if mode is None else mode, MODES)
+    mode = one_of("mode", ("interpolate" if config.family == "vit" else "extend") if mode is None else mode, MODES)
     stretch = mode == "interpolate"
     specs = [
         MixerSpec(spec.name, {**spec.options, "backend": mixer.backend}) if "backend" in spec.options else spec
         for spec, mixer in zip(config.mixers, old.mixers, strict=True)
     ]
-    new = cast(build_empty(replace(config, mixers=tuple(specs))), old.norm.weight.dtype)
-    check_memory(new, device=old.norm.weight.device)
+    sample = next(old.parameters())
+    new = cast(build_empty(replace(config, mixers=tuple(specs))), sample.dtype)
+    check_memory(new, device=sample.device)
 
     state = plain_state(old.state_dict())
     moved = {}
     if "positions" in state:
         moved["positions"] = _resize_positions(state["positions"], old.config.grid, config.grid, stretch)
     for index, (before, after) in enumerate(zip(old.mixers, new.mixers, strict=True)):
-        for key in (f"blocks.{index}.mixer.{letter}_table" for letter in "qkv"):
-            if key in state and before.geometry != after.geometry:
+        for name, weight in after.named_parameters():
+            key = f"blocks.{index}.mixer.{name}"
+            if name.endswith("_table") and before.geometry != after.geometry:
                 moved[key] = _resize_table(state[key], before.geometry, after.geometry, stretch)
+            elif state[key].shape != weight.shape:
+                raise ValueError(f"{specs[index].name} has weights for each slot, so it cannot be resized")
     state = {key: moved[key] if key in moved else value.clone() for key, value in state.items()}
     return assemble(new, state, "this model cannot be resized").train(old.training)
 
@@ -61,7 +65,7 @@ def resize(
 def _resized_config(config: ModelConfig, image_size: Any, context: Any) -> ModelConfig:
     if isinstance(config, ViTConfig) and image_size is not None and context is None:
         return replace(config, image_size=per_axis("image_size", image_size, len(config.image_size)))
-    if isinstance(config, GPTConfig) and context is not None and image_size is None:
+    if isinstance(config, TextConfig) and context is not None and image_size is None:
         return replace(config, context=context)
     expected = "image_size" if isinstance(config, ViTConfig) else "context"
     raise ValueError(f"a {config.family} is resized by {expected} alone, got {image_size=} and {context=}")
@@ -96,7 +100,7 @@ def _resize_table(table: Tensor, old: Geometry, new: Geometry, stretch: bool) ->
     x = table[:rows].unflatten(0, old.table_shape)
     for axis, (before, after) in enumerate(zip(old.axes, new.axes, strict=True)):
         x = _blend(x, axis, *_sources(before, after, stretch))
-    return torch.cat([x.flatten(0, -3), table[rows:]])
+    return torch.cat([x.flatten(0, len(old.axes) - 1), table[rows:]])
 
 
 def _sources(old: Axis, new: Axis, stretch: bool) -> tuple[Tensor, Tensor, Tensor]:

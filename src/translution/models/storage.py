@@ -7,6 +7,7 @@ stops, the folder therefore holds the previous model or the new one, whole.
 
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -151,8 +152,9 @@ def load(
     with _open_weights(folder / WEIGHTS) as weights:
         model = build_empty(config, backend=backend)
         keys = weights.keys()
-        check_shapes(model, {key: tuple(weights.get_slice(key).get_shape()) for key in keys}, source)
-        saved = weights.get_tensor("norm.weight").dtype
+        shapes = {key: tuple(weights.get_slice(key).get_shape()) for key in keys}
+        check_shapes(model, shapes, source)
+        saved = weights.get_tensor(min(keys, key=lambda key: math.prod(shapes[key]))).dtype
         check_memory(cast(model, dtype or (saved if saved.is_floating_point else None)), device=device)
         # Copied, because the file's own tensors are views of a mapping that would break if the file were overwritten.
         state = {key: weights.get_tensor(key).to(device, dtype, copy=True) for key in keys}

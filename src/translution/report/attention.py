@@ -22,14 +22,17 @@ _TILE = 96  # pixels
 def attention_on_pixels(model: ViT, image: Tensor) -> tuple[Tensor, Tensor]:
     """For one (channels, *size) input: the weights that two queries give each pixel's patch, and the second's pixels.
 
-    The weights are (2, blocks, heads, height, width). The queries are the class token, and the patch with the most
-    contrast, or the central one of a blank input.
+    The weights are (2, blocks, heads, height, width). The queries are the class token or the mean patch, and the patch
+    with the most contrast, or the central one of a blank input.
     """
     config, phase = model.config, model.stem.phase(image[None])
     patch = int(patchify(roll_back(image[None], phase), config.patch_size)[0].var(1, correction=0).argmax())
     if image.amax(tuple(range(1, image.ndim))).equal(image.amin(tuple(range(1, image.ndim)))):
         patch = int(np.ravel_multi_index([side // 2 for side in config.grid], config.grid))
-    weights = torch.stack([maps[0, :, [0, patch + 1], 1:] for maps in model.attention_maps(image[None])])
+    maps = _maps(model, image[None])
+    pooled = maps.mean(2, keepdim=True) if config.pool == "mean" else maps[:, :, :1]
+    patches = math.prod(config.grid)
+    weights = torch.cat([pooled, maps[:, :, [patch - patches]]], 2)[..., -patches:]
     owner = torch.arange(math.prod(config.grid)).view(config.grid)  # the patch that each pixel belongs to
     for axis, side in enumerate(config.patch_size):
         owner = owner.repeat_interleave(side, axis).roll(int(phase[0, axis]), axis)
@@ -50,6 +53,7 @@ def draw_image_attention(model: ViT, image: Tensor, description: ImageDescriptio
     heat[..., :3] = 0.7 * heat[..., :3] + 0.3 * shown[pixels]
     heat[1][:, :, _outline(query[pixels])] = (0, 1, 1, 1)
     _, blocks, heads = weights.shape[:3]
+    first = "the class token" if model.config.pool == "class" else "the mean patch"
     inches = min(1.3, 9 / heads, 18 / blocks)
     tall = max(2.5, blocks * inches * min(1, height / width) + 1)
     with drawing(path, 2 * max(heads * inches, 2.5) + 3.5, tall) as figure:
@@ -57,25 +61,25 @@ def draw_image_attention(model: ViT, image: Tensor, description: ImageDescriptio
         source, *panels = figure.subplots(1, 3, width_ratios=(1.8, *[max(heads * inches, 2.5)] * 2))
         source.imshow(shown, interpolation="nearest")
         source.set(title="input" if image.ndim == 3 else "input, seen along its depth", xticks=[], yticks=[])
-        for axes, tiles, name in zip(panels, heat, ("the class token", "the outlined patch"), strict=True):
-            mosaic(axes, tiles, _numbered("block", blocks), _numbered("head", heads))
+        for axes, tiles, name in zip(panels, heat, (first, "the outlined patch"), strict=True):
+            mosaic(axes, tiles, attending_blocks(model), _numbered("head", heads))
             axes.set_title(f"where {name} looks\n(each tile scaled to its peak)")
 
 
 @torch.no_grad()
 def draw_text_attention(model: Model, ids: Sequence[int], labels: Sequence[str], title: str, path: Path) -> None:
-    weights = torch.stack(model.attention_maps(torch.tensor([ids])))[:, 0].numpy()
+    weights = _maps(model, torch.tensor([ids]))[..., : len(ids), : len(ids)].numpy()
     blocks, heads, tokens, _ = weights.shape
     options = {"cmap": "inferno", "vmin": 0, "vmax": 1}
     mean = weights.mean((0, 1))
-    visible = np.where(np.tri(tokens, dtype=bool), 1, np.nan)
+    visible = np.where(np.tri(tokens, dtype=bool) | (model.config.family != "gpt"), 1, np.nan)
     inches = min(1.6, 10 / heads, 16 / blocks)
     with drawing(path, max(heads * inches, 3) + 9.5, max(8.5, blocks * inches + 1)) as figure:
         figure.suptitle(title)
         each, together = figure.subplots(1, 2, width_ratios=(max(heads * inches, 3), 8))
         # Each query has its own scale: early ones share their weight among few keys, and would outshine the rest.
         tiles = visible * weights / weights.max(-1, keepdims=True)
-        mosaic(each, tiles, _numbered("block", blocks), _numbered("head", heads), **options)
+        mosaic(each, tiles, attending_blocks(model), _numbered("head", heads), **options)
         each.set_title("each head")
         image = together.imshow(visible * mean / mean.max(-1, keepdims=True), interpolation="nearest", **options)
         figure.colorbar(image, shrink=0.5, label="weight, as a share of the query's largest")
@@ -83,6 +87,15 @@ def draw_text_attention(model: Model, ids: Sequence[int], labels: Sequence[str],
         together.set(title="mean of all heads", xlabel="key", ylabel="query")
         together.set_xticks(range(tokens), shown, fontsize=7, rotation=90 if max(map(len, shown)) > 2 else 0)
         together.set_yticks(range(tokens), shown, fontsize=7)
+
+
+def attending_blocks(model: Model) -> list[str]:
+    return [f"block {index}" for index, mixer in enumerate(model.mixers) if hasattr(mixer, "attention_weights")]
+
+
+def _maps(model: Model, inputs: Tensor) -> Tensor:
+    """(attending blocks, heads, tokens, tokens), for a batch of one."""
+    return torch.cat([weights for weights in model.attention_maps(inputs) if weights is not None])
 
 
 def _viewable(image: Tensor, description: ImageDescription) -> np.ndarray:

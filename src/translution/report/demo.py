@@ -15,6 +15,7 @@ from translution.data.files import replacing, require
 from translution.data.options import Canvas
 from translution.data.pixels import normalised
 from translution.models.storage import load
+from translution.report.text import markdown_table
 from translution.training.evaluation import evaluate
 from translution.training.folder import read_log, read_run
 from translution.training.loop import train
@@ -88,21 +89,12 @@ def train_all(data: Path, out: Path, *, steps: int | None = None) -> list[Result
 
 
 def table(results: list[Result]) -> str:
-    """The results in Markdown, padded so that they read as well in a terminal."""
     rows = [["trained on", "mixer", "stem", "parameters", "steps", "seconds", "tested centred", "tested moved"]]
     for result in results:
         counts = [f"{result.parameters:,}", f"{result.part.steps:,}", f"{result.seconds:.0f}"]
         names = [f"{result.part.name} digits", result.mixer, result.part.stem]
         rows.append([*names, *counts, f"{result.centred:.1%}", f"{result.moved:.1%}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width if index < 3 else "-" * (width - 1) + ":" for index, width in enumerate(widths)])
-    lines = [
-        " | ".join(
-            cell.ljust(widths[index]) if index < 3 else cell.rjust(widths[index]) for index, cell in enumerate(row)
-        )
-        for row in rows
-    ]
-    return "".join(f"| {line} |\n" for line in lines)
+    return markdown_table(rows, left=3)
 
 
 class Reader:

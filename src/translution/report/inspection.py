@@ -12,10 +12,11 @@ from translution.data.files import require
 from translution.data.inputs import input_batches
 from translution.data.pixels import normalised
 from translution.mixers.registry import describe_mixers
+from translution.models.encoder import Encoder
 from translution.models.gpt import GPT
 from translution.models.storage import load
 from translution.models.vit import ViT
-from translution.report.attention import MAX_TOKENS, draw_image_attention, draw_text_attention
+from translution.report.attention import MAX_TOKENS, attending_blocks, draw_image_attention, draw_text_attention
 from translution.report.curves import draw_curves
 from translution.report.offsets import draw_offsets
 from translution.training.folder import read_log
@@ -44,22 +45,30 @@ def inspect_run(run: Path, out: Path, *, file: Path | None = None, prompt: str |
     model, path = load(run, dtype=torch.float32), out / "attention.png"
     name = f"{name} ({describe_mixers(model.config.mixers)})"
 
-    if isinstance(description, ImageDescription) and isinstance(model, ViT):
+    subject = None
+    if not attending_blocks(model):
+        yield "the model's mixers have no attention weights to draw"
+    elif isinstance(model, Encoder) and isinstance(description, TextDescription) and not ids:
+        yield "to draw an encoder's attention, give it a text with --prompt or --input"
+    elif isinstance(description, ImageDescription) and isinstance(model, ViT):
         subject = "a blank image, which shows what position alone attracts" if file is None else file.name
         draw_image_attention(model, image, description, f"{name}: attention over {subject}", path)
-    elif isinstance(description, TextDescription) and isinstance(model, GPT):
+    elif isinstance(description, TextDescription) and isinstance(model, GPT | Encoder):
         subject = file.name if file else "the prompt" if ids else "a sample of the model's own text"
-        ids = ids or _sample(model, description)
+        ids = _sample(model, description) if isinstance(model, GPT) and not ids else ids
         labels = [description.tokenizer.decode([token]) for token in ids]
         draw_text_attention(model, ids, labels, f"{name}: attention over {subject}", path)
     else:
         raise ValueError(f"{run} holds a {model.config.family} model, but its data.json describes {description.kind}")
-    yield f"{path}: attention over {subject}" + ("; --input FILE takes yours" if file is None and not prompt else "")
+    if subject is None:
+        path.unlink(missing_ok=True)  # from an earlier run in the same folder
+    else:
+        yield f"{path}: attention over {subject}" + "; --input FILE takes yours" * (file is None and not prompt)
 
     if draw_offsets(model, f"{name}: the tables", path := out / "tables.png"):
         yield f"{path}: each table's size and likeness to its neighbours, by offset"
     else:
-        path.unlink(missing_ok=True)  # from an earlier run in the same folder
+        path.unlink(missing_ok=True)
         yield "the model has no tables to draw"
 
 

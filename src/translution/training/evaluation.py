@@ -5,18 +5,19 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from translution.checks import one_of, whole
-from translution.data.description import Description, ImageDescription, TextDescription, load_description
+from translution.data.description import Description, LabelledDescription, TextDescription, load_description
 from translution.data.loading import Split, reopen_data
-from translution.data.options import Canvas, DataOptions
+from translution.data.options import Canvas, DataOptions, TableOptions
 from translution.mixers.spec import format_value
 from translution.models.storage import load
+from translution.training.feeding import logits_and_targets
 from translution.training.finetune import resize_for
 from translution.training.options import Precision
 from translution.training.step import count_targets, summed_loss
@@ -38,6 +39,10 @@ def evaluate(
     examples: int | None = None,
     batch_size: int | None = None,
     skip_bad: bool = False,
+    separator: str | None = None,
+    header: Literal["yes", "no"] | None = None,
+    text_column: str | None = None,
+    label_column: str | None = None,
     precision: str = "float32",
     device: str = "auto",
     backend: str = "auto",
@@ -56,6 +61,11 @@ def evaluate(
         description = _at_size(trained, image_size, context)
         if description != trained:
             model = resize_for(model, description) if resize else _takes(model, description)
+        table = TableOptions(separator=separator, header=header, text_column=text_column, label_column=label_column)
+        if isinstance(description, LabelledDescription):
+            description = replace(description, table=table.table(description.table))
+        elif table != TableOptions():
+            raise ValueError(f"the options for CSV and TSV files do not apply: {run} was not trained on labelled texts")
         opened = reopen_data(os.fspath(data), description, canvas=canvas, skip_bad=skip_bad)
         for line in opened.notes if world.first else ():
             note(line)
@@ -97,7 +107,7 @@ def score(
     sharded one needs, and each example is counted once.
     """
     description = split.description
-    classes = len(description.classes) if isinstance(description, ImageDescription) else 0
+    classes = len(getattr(description, "classes", ()))
     chosen = _choose(len(split), limit)
     loss = counted = top1 = top5 = 0.0
     ranked = torch.zeros(2, len(chosen) if classes == 2 else 0)  # each example's margin for class 1, and its label
@@ -110,11 +120,11 @@ def score(
             places = places[world.share(len(places))]
             inputs, targets = split.examples([chosen[place] for place in places or [0]])
             with world.autocast(precision):
-                logits = model(inputs.to(world.device))
+                logits, placed = logits_and_targets(model, inputs, targets, world)
             if not places:
                 continue
             counted += count_targets(targets)
-            loss += summed_loss(logits, targets.to(world.device)).item()
+            loss += summed_loss(logits, placed).item()
             if classes:
                 logits = logits.float().cpu()
                 top1 += int((logits.argmax(1) == targets).sum())
@@ -126,9 +136,10 @@ def score(
 
     loss, counted, top1, top5 = world.sum(loss, counted, top1, top5)
     metrics: dict[str, Any] = {"examples": len(chosen), "loss": loss / counted}
-    if isinstance(description, TextDescription):
+    if isinstance(description, TextDescription) and not classes:
         perplexity = math.exp(min(metrics["loss"], 700))  # the largest that a float holds
-        return metrics | {"perplexity": perplexity, "unit": description.tokenizer.unit, "tokens": int(counted)}
+        unit = "masked " * (description.kind == "masked") + description.tokenizer.unit
+        return metrics | {"perplexity": perplexity, "unit": unit, "tokens": int(counted)}
     metrics["accuracy"] = top1 / counted
     if classes > 5:
         metrics["top5"] = top5 / counted
@@ -198,8 +209,8 @@ def _takes(model: Any, description: Description) -> Any:
     else:
         wanted, built, grid = description.image_size, config.image_size, config.grid_of(description.image_size)
         smaller = all(new <= old for new, old in zip(grid, config.grid, strict=True))
-        wraps = any(spec.options.get("sharing") == "wrap" for spec in config.mixers)
-        fits = model.any_length or (smaller and model.positions is None and not wraps)
+        shrinks = model.positions is None and all("smaller" in mixer.supports for mixer in model.mixers)
+        fits = model.any_length or (smaller and shrinks)
     if not fits:
         raise ValueError(
             f"the model was built for {format_value(built)} and cannot take {format_value(wanted)} as it is; add "

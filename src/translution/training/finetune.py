@@ -11,6 +11,7 @@ from translution.data.description import (
     TOKENIZER_FILE,
     Description,
     ImageDescription,
+    LabelledDescription,
     TextDescription,
     load_description,
 )
@@ -18,8 +19,8 @@ from translution.data.tokenizers import HuggingFace
 from translution.mixers.registry import describe_mixers, resolve_mixers
 from translution.mixers.spec import format_value
 from translution.models.base import Model
-from translution.models.config import GPTConfig, ModelConfig, ViTConfig
-from translution.models.create import SIZES, list_models
+from translution.models.config import ModelConfig, ViTConfig
+from translution.models.names import MODELS, family_of
 from translution.models.resize import resize
 from translution.models.storage import load, load_config
 from translution.training.options import Architecture
@@ -54,7 +55,8 @@ def adapt_config(architecture: Architecture, description: Description) -> tuple[
     if config.grid != old.grid:
         notes.append(f"Resizing them from {format_value(old.grid)} to {format_value(config.grid)} tokens.")
     if _other_classes(old, saved, description):
-        notes.append("The classes differ, so the head starts afresh.")
+        reason = "The classes differ" if getattr(old, "classes", None) else "They have no classes"
+        notes.append(f"{reason}, so the head starts afresh.")
     if isinstance(saved, ImageDescription) and saved.canvas and not getattr(description, "canvas", None):
         notes.append(f"They were trained with --canvas {saved.canvas}; without it the images fill the whole input.")
     return config, notes
@@ -68,7 +70,7 @@ def copy_weights(model: Model, init: str, description: Description) -> None:
         source = resize_for(source, description)
     weights = source.state_dict()
     for name, parameter in model.named_parameters():
-        if not (new_head and name.startswith("head.")):
+        if name in weights and not (new_head and name.startswith("head.")):
             fill(parameter, weights[name])
 
 
@@ -85,9 +87,9 @@ def _saved_description(init: str) -> Description | None:
 
 
 def _other_classes(config: ModelConfig, saved: Description | None, description: Description) -> bool:
-    if isinstance(config, GPTConfig) or not isinstance(description, ImageDescription):
+    if not isinstance(description, ImageDescription | LabelledDescription):
         return False
-    if isinstance(saved, ImageDescription):
+    if isinstance(saved, ImageDescription | LabelledDescription):
         return saved.classes != description.classes
     return getattr(config, "classes", None) != len(description.classes)
 
@@ -96,15 +98,14 @@ def _refuse_conflicts(architecture: Architecture, config: ModelConfig) -> None:
     """The saved model decides the architecture. A flag may repeat it, but not contradict it."""
     given = {name: value for name, value in vars(architecture).items() if value is not None}
     if (model := given.pop("model", None)) is not None:
-        if model not in list_models() or not model.startswith(config.family):
+        if family_of(model) != config.family:
             raise ValueError(f"got --model {model}, but {architecture.init} holds a {config.family}")
-        given = dict(zip(("dim", "depth", "heads"), SIZES[model.partition("-")[2]], strict=True)) | given
+        given = {name: MODELS[model][name] for name in ("dim", "depth", "heads")} | given
     if "mixer" in given:
         given["mixer"] = describe_mixers(resolve_mixers(given["mixer"], config.depth))
     if len(given.get("patch_size", ())) == 1:
         given["patch_size"] *= len(config.grid)
-    if given.get("positions") == "auto":
-        del given["positions"]
+    given = {name: value for name, value in given.items() if value != "auto"}
     for name, value in given.items():
         held = describe_mixers(config.mixers) if name == "mixer" else getattr(config, name, None)
         if name not in ("init", "dropout") and value != held:

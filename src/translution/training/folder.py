@@ -101,16 +101,17 @@ def read_run(folder: str | os.PathLike[str]) -> dict[str, Any]:
 def check_same(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
     """Raises, naming each difference, unless the run in `folder` has the options, data and model in `now`."""
     for part in ("options", "data", "model"):
-        changes = [
-            f"{_label(part, key)} was {_show(saved[part].get(key))}, now {_show(now[part].get(key))}"
-            for key in {**saved[part], **now[part]}
-            if saved[part].get(key) != now[part].get(key)
-        ]
-        if changes:
+        if changes := differences(part, saved[part], now[part]):
             raise ValueError(
-                f"cannot resume {folder} with changed {part}: {'; '.join(changes)}. "
+                f"cannot resume {folder} with changed {part}: {changes}. "
                 f"Repeat the first command, or carry the weights into a new run with --init {folder}"
             )
+
+
+def differences(part: str, saved: dict[str, Any], now: dict[str, Any]) -> str:
+    """What has changed among the "options", the "data" or the "model"; empty if nothing has."""
+    changed = [key for key in {**saved, **now} if saved.get(key) != now.get(key)]
+    return "; ".join(f"{_label(part, key)} was {_show(saved.get(key))}, now {_show(now.get(key))}" for key in changed)
 
 
 def _label(part: str, key: str) -> str:

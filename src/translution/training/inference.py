@@ -2,29 +2,38 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from functools import partial
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from translution.data.description import ImageDescription, TextDescription
+from translution.data.columns import read_columns
+from translution.data.corpus import TEXT_ENDINGS
+from translution.data.delimited import TABLE_ENDINGS, Row, read_lines
+from translution.data.description import ImageDescription, LabelledDescription, TextDescription
 from translution.data.files import ending, walk
 from translution.data.inputs import input_batches
+from translution.data.labelled import encode_texts, padded
+from translution.data.options import TableOptions
 from translution.data.pictures import IMAGE_ENDINGS
 from translution.training.evaluation import IMAGES_AT_ONCE, open_run
-from translution.training.world import choose_device
+from translution.training.feeding import logits_and_targets
+from translution.training.world import World, choose_device
 
 _ARRAYS = (".npy", ".npz")
+_NO_OPTIONS = TableOptions()
+
+Example = tuple[dict[str, Any], Any]  # where it came from, and the model's input
 
 
 @dataclass(frozen=True)
 class Prediction:
-    file: str
-    index: int | None  # the example's place in an array file
+    source: dict[str, Any]  # any of its "file", its "index" in an array, its "line", and its "text"
     classes: tuple[str, ...]
     probabilities: Tensor
 
@@ -37,45 +46,82 @@ def predict(
     run: str | os.PathLike[str],
     files: Iterable[str | os.PathLike[str]],
     *,
+    texts: Sequence[str] = (),
+    table: TableOptions = _NO_OPTIONS,
     device: str = "auto",
     backend: str = "auto",
     on_bad: Callable[[Exception], object] | None = None,
 ) -> Iterator[Prediction]:
-    """Yields a prediction for each example in `files`, which may name folders.
+    """Yields a prediction for each of `texts`, and for each example in `files`, which may name folders.
 
     A file that cannot be read raises, unless `on_bad` takes its error; then the other files are still classified.
     """
-    where = choose_device(device)
-    model, description = open_run(run, device=where, backend=backend)
-    if not isinstance(description, ImageDescription):
-        raise ValueError(f"{run} is a language model, which classifies nothing; use `translution generate`")
-    examples = _examples(files, description, on_bad)
+    world = World(choose_device(device))
+    model, description = open_run(run, device=world.device, backend=backend)
+    read: Callable[[Path], Iterator[Example]]
+    join: Callable[[Any], Tensor]
+    if isinstance(description, LabelledDescription):
+        given = _encoded([{"text": _as_read(text).strip()} for text in texts], description)
+        read = partial(_texts_in, description=description, table=table)
+        examples, join = chain(given, _examples(files, TABLE_ENDINGS | TEXT_ENDINGS, read, on_bad)), padded
+    elif not isinstance(description, ImageDescription):
+        advice = "use `translution generate`" if description.kind == "text" else "fine-tune it with `train --init`"
+        raise ValueError(f"{run} is a language model, which classifies nothing; {advice}")
+    elif texts or table != _NO_OPTIONS:
+        raise ValueError(f"{run} classifies images, so it takes no --text and no options for CSV files")
+    else:
+        read = partial(_images_in, description=description)
+        examples, join = chain(_examples(files, {*IMAGE_ENDINGS, *_ARRAYS}, read, on_bad)), torch.stack
     while batch := list(islice(examples, IMAGES_AT_ONCE)):
         with torch.no_grad():
-            chances = model(torch.stack([example for _, _, example in batch]).to(where)).softmax(1).cpu()
-        for (file, index, _), row in zip(batch, chances, strict=True):
-            yield Prediction(file, index, description.classes, row)
+            logits, _ = logits_and_targets(model, join([example for _, example in batch]), torch.empty(0), world)
+        for (source, _), row in zip(batch, logits.softmax(1).cpu(), strict=True):
+            yield Prediction(source, description.classes, row)
 
 
 def _examples(
-    files: Iterable[str | os.PathLike[str]], description: ImageDescription, on_bad: Callable[[Exception], object] | None
-) -> Iterator[tuple[str, int | None, Tensor]]:
+    files: Iterable[str | os.PathLike[str]],
+    endings: Collection[str],
+    read: Callable[[Path], Iterator[Example]],
+    on_bad: Callable[[Exception], object] | None,
+) -> Iterator[Example]:
     for given in files:
         path = Path(given).expanduser()
-        found = [path]
-        if path.is_dir():
-            found = [path / file for file in walk(path) if ending(file) in (*IMAGE_ENDINGS, *_ARRAYS)]
+        found = [path / file for file in walk(path) if ending(file) in endings] if path.is_dir() else [path]
         for file in found or [path]:
             try:
                 if not found:
-                    raise ValueError(f"{path} holds no images or arrays")
-                rows = (row for batch in input_batches(file, description) for row in batch)
-                for index, row in enumerate(rows):
-                    yield str(file), index if ending(file) in _ARRAYS else None, row
+                    raise ValueError(f"{path} holds no {'texts' if '.csv' in endings else 'images or arrays'}")
+                yield from read(file)
             except (OSError, ValueError) as error:
                 if on_bad is None:
                     raise
                 on_bad(error)
+
+
+def _images_in(file: Path, description: ImageDescription) -> Iterator[Example]:
+    for index, row in enumerate(row for batch in input_batches(file, description) for row in batch):
+        yield {"file": str(file)} | ({"index": index} if ending(file) in _ARRAYS else {}), row
+
+
+def _texts_in(file: Path, description: LabelledDescription, table: TableOptions) -> Iterator[Example]:
+    """The rows of a table, or else the lines of a text file."""
+    if not file.exists():
+        raise FileNotFoundError(f"{file} does not exist; to classify a text itself, put --text before it")
+    if ending(file) in TABLE_ENDINGS or table != _NO_OPTIONS:
+        rows = read_columns(file, table, description.classes, [], labelled=False, usual=description.table.text_column)
+    else:
+        rows = [Row(line, [text.strip()]) for line, text in enumerate(read_lines(file), 1)]
+    return _encoded([{"file": str(file), "line": line, "text": text} for line, (text,) in rows if text], description)
+
+
+def _encoded(sources: list[dict[str, Any]], description: TextDescription) -> Iterator[Example]:
+    return zip(sources, encode_texts([source["text"] for source in sources], description)[0], strict=True)
+
+
+def _as_read(text: str) -> str:
+    """A typed text as it would be read from a file."""
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff").replace("\r\n", "\n"))
 
 
 def generate(
@@ -90,11 +136,12 @@ def generate(
     """Returns the text that follows `prompt`, piece by piece. `sampling` is passed to the model's `stream`."""
     where = choose_device(device)
     model, description = open_run(run, device=where, backend=backend)
-    if not isinstance(description, TextDescription):
+    if description.kind == "masked":
+        raise ValueError(f"{run} is an encoder, which writes no text; fine-tune it with `train --init`")
+    if description.kind != "text" or not isinstance(description, TextDescription):
         raise ValueError(f"{run} is a classifier, which writes no text; use `translution predict`")
     tokenizer = description.tokenizer
-    # As the training text was read.
-    ids = tokenizer.encode(unicodedata.normalize("NFC", prompt.removeprefix("\ufeff").replace("\r\n", "\n")))
+    ids = tokenizer.encode(_as_read(prompt))
     if not ids and tokenizer.end is None:
         raise ValueError(f"the prompt {prompt!r} has no tokens; the model needs at least one to start from")
     steps = model.stream(torch.tensor([ids or [tokenizer.end]], device=where), max_new_tokens, **sampling)

@@ -57,7 +57,7 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
             _say(f"{out} has finished its {plan.steps:,} steps; nothing to do", execution, world)
             return result
         with world.together():
-            check_fits(model, options, world, _piece_size(plan, world))
+            check_fits(model, options, world, piece_size(plan, world))
         for line in (*plan.notes, _summary(plan, record, world)):
             _say(line, execution, world)
 
@@ -172,14 +172,14 @@ def _validate(plan: Plan, model: Model, world: World, between: Callable[[], None
             model,
             plan.data.splits["val"],
             world,
-            batch_size=_piece_size(plan, world),
+            batch_size=piece_size(plan, world),
             precision=plan.options.recipe.precision,
             limit=plan.options.execution.eval_examples,
             between=between,
         )
 
 
-def _piece_size(plan: Plan, world: World) -> int:
+def piece_size(plan: Plan, world: World) -> int:
     """The most examples that one forward pass takes."""
     accumulate = plan.options.execution.accumulate
     if plan.batch_size < world.size * accumulate:
@@ -207,7 +207,7 @@ def _new_record(plan: Plan, model: Model) -> dict[str, Any]:
     return {
         **plan.identity(),
         "steps": plan.steps,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "parameters": model.count_parameters(),
         "versions": {"translution": __version__, "torch": str(torch.__version__)},
         "seconds": None,
         "result": None,

@@ -30,10 +30,12 @@ def state_bytes(model: Model, shards: int = 1) -> int:
 def activation_bytes(model: Model, examples: int, options: TrainOptions) -> int:
     """A lower bound on what the backward pass needs kept for one piece of a batch, whatever the mixer."""
     config = model.config
+    if getattr(config, "classes", None) and config.family == "encoder":
+        return 0  # its texts may be far shorter than the context
     block = 4 * config.dim + 2 * config.mlp_dim
     kept = config.dim if options.execution.activation_checkpointing else block
     width = 2 if options.recipe.precision == "bfloat16" else 4
-    logits = 8 * getattr(config, "vocab", 0)
+    logits = (8 if config.family == "gpt" else 1) * getattr(config, "vocab", 0)  # an encoder's are for masked tokens
     return examples * math.prod(config.grid) * (width * kept * (config.depth - 1) + logits)
 
 

@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from numbers import Real
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -22,7 +22,8 @@ class Architecture:
     """The model. What is left unset follows the data and the model's size."""
 
     model: str | None = None
-    """vit- or gpt-, then a, b, c, base or large. Unset: vit-a for images and volumes, gpt-a for text."""
+    """vit-, gpt- or encoder-, then a, b, c, base or large; or a rival paper's, such as gmlp-ti. Unset: vit-a for images
+    and volumes, gpt-a for text, encoder-a for labelled texts."""
     mixer: str | None = None
     """Such as translution, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha."""
     dim: int | None = None
@@ -41,6 +42,10 @@ class Architecture:
     """patch (the paper's, and the default), linear (keeps each patch's brightness) or polyphase (follows shifts)."""
     positions: str | None = None
     """Learned absolute positions: auto (the default: if a mixer asks for them), learned or none."""
+    norm: str | None = None
+    """The blocks' norms: own (the default: as in each mixer's paper), pre or post."""
+    pool: str | None = None
+    """What a classifier reads. ViT: auto (the default), class or mean. Encoder: mean (the default) or first."""
     dropout: float = 0.0
     """Dropout in the mixers and MLPs."""
     init: str | None = None
@@ -67,7 +72,7 @@ class Recipe:
     epoch_size: int | None = None
     """Examples that count as one epoch. Unset: the whole training split."""
     batch_size: int | None = None
-    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, or 16 windows of text."""
+    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, 32 texts or 16 windows."""
     lr: float = 1e-3
     """AdamW's peak learning rate. A cosine takes it towards zero."""
     warmup: float = 0.05
@@ -155,24 +160,22 @@ class TrainOptions:
 
     def updated(self, **values: Any) -> Self:
         """A copy with these options changed, each in its own group."""
-        home = {option.name: group for group in _GROUPS for option in fields(getattr(self, group))}
+        names = [group.name for group in fields(self) if is_dataclass(getattr(self, group.name))]
+        home = {option.name: group for group in names for option in fields(getattr(self, group))}
         for name in values.keys() - home.keys():
             close = difflib.get_close_matches(name, home, n=1)
             advice = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(home)}"
             raise TypeError(f"training has no option {name!r}; {advice}")
         groups = {
             group: replace(getattr(self, group), **{k: v for k, v in values.items() if home[k] == group})
-            for group in _GROUPS
+            for group in names
         }
         return replace(self, **groups)
 
     def decisive(self) -> dict[str, Any]:
         """The options that decide the result, by name. A resumed run must repeat them."""
-        groups = [getattr(self, group) for group in _GROUPS if group != "execution"]
+        groups = self.architecture, self.inputs, self.augmentation, self.recipe
         return {option.name: getattr(group, option.name) for group in groups for option in fields(group)}
-
-
-_GROUPS = ("architecture", "inputs", "augmentation", "recipe", "execution")
 
 
 def _check_fields(options: Any, **least: int) -> None:

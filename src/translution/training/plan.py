@@ -6,20 +6,21 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from translution.checks import one_of
 from translution.data.batches import TrainBatches
-from translution.data.loading import Data, open_data
+from translution.data.loading import HOLDS, Data, open_data
 from translution.mixers.spec import format_value
 from translution.models.config import ModelConfig
-from translution.models.create import create_model, list_models
+from translution.models.create import create_model
+from translution.models.names import MODELS, family_of
 from translution.models.storage import load_config
 from translution.training import finetune
 from translution.training.options import MAX_STEPS, Architecture, TrainOptions
 
 DEFAULT_STEPS = 1000
 PATCHES = 64
-FAMILY = {"images": "vit", "text": "gpt"}
-BATCH_SIZE = {"images": 64, "text": 16}
+_NO_PATCH = "no patch size suits images of"
+FAMILY = {"images": "vit", "text": "gpt", "masked": "encoder", "labelled": "encoder"}
+BATCH_SIZE = {"images": 64, "text": 16, "masked": 16, "labelled": 32}
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,27 @@ class Plan:
         )
 
 
+def open_for(source: str | os.PathLike[str], options: TrainOptions) -> Data:
+    """Opens data for the chosen model. Images that no patch size suits are resized a little."""
+    architecture = options.architecture
+    data = open_data(os.fspath(source), options.inputs, kind=_kind_wanted(architecture))
+    if data.description.kind != "images" or architecture.init or architecture.patch_size or options.inputs.image_size:
+        return data
+    size = data.description.model_options()["image_size"]
+    if (fitted := choose_patch(size)[1]) == tuple(size):
+        return data
+    data = open_data(data.path, replace(options.inputs, image_size=fitted), kind="images")
+    data.notes.append(f"Resizing the images to {format_value(fitted)}, since {_NO_PATCH} {format_value(size)}.")
+    return data
+
+
 def make_plan(source: str | os.PathLike[str] | Data, options: TrainOptions) -> Plan:
     architecture, recipe = options.architecture, options.recipe
     wanted = _kind_wanted(architecture)
-    data = source if isinstance(source, Data) else open_data(os.fspath(source), options.inputs, kind=wanted)
+    data = source if isinstance(source, Data) else open_for(source, options)
     kind = data.description.kind
-    if wanted not in (None, kind):
-        raise ValueError(f"{data.path} holds {kind}, but the model reads {wanted}")
+    if wanted is not None and FAMILY[wanted] != FAMILY[kind]:
+        raise ValueError(f"{data.path} holds {HOLDS[kind]}, but the model reads {HOLDS[wanted]}")
     notes: list[str] = []
     if architecture.init is not None:
         config, notes = finetune.adapt_config(architecture, data.description)
@@ -61,13 +76,10 @@ def make_plan(source: str | os.PathLike[str] | Data, options: TrainOptions) -> P
             if patch_size is None:
                 patch_size, fitted = choose_patch(size)
                 if fitted != tuple(size):
-                    problem = f"no patch size suits images of {format_value(size)}"
-                    if isinstance(source, Data) or options.inputs.image_size is not None:
-                        raise ValueError(f"{problem}; use --image-size {format_value(fitted)}, or give --patch-size")
-                    data = open_data(data.path, replace(options.inputs, image_size=fitted), kind=kind)
-                    notes.append(f"Resizing the images to {format_value(fitted)}, since {problem}.")
+                    advice = f"use --image-size {format_value(fitted)}, or give --patch-size"
+                    raise ValueError(f"{_NO_PATCH} {format_value(size)}; {advice}")
             patch_size = patch_size * len(size) if len(patch_size) == 1 else patch_size
-        options = options.updated(model=name, mixer=architecture.mixer or "alpha", patch_size=patch_size)
+        options = options.updated(model=name, mixer=architecture.mixer or MODELS[name]["mixer"], patch_size=patch_size)
         config = _fresh_config(options, data)
 
     batch_size = recipe.batch_size or BATCH_SIZE[kind]
@@ -87,7 +99,7 @@ def _kind_wanted(architecture: Architecture) -> str | None:
     if architecture.init is not None:
         family = load_config(architecture.init).family
     elif architecture.model is not None:
-        family = one_of("model", architecture.model, list_models()).partition("-")[0]
+        family = family_of(architecture.model)
     return next((kind for kind, reader in FAMILY.items() if reader == family), None)
 
 
@@ -104,7 +116,9 @@ def choose_patch(size: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...
 
 def _fresh_config(options: TrainOptions, data: Data) -> ModelConfig:
     given = {name: value for name, value in vars(options.architecture).items() if value is not None}
-    if data.description.kind == "text":
+    if data.description.kind != "images":
         for name in given.keys() & {"patch_size", "stem"}:
             raise ValueError(f"--{name.replace('_', '-')} is for images, but the data is text")
+    if "pool" in given and data.description.kind == "text":
+        raise ValueError("--pool is for a ViT or an encoder, but the model is a GPT")
     return create_model(given.pop("model"), device="meta", **given, **data.description.model_options()).config

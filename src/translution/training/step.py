@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from translution.data.text import IGNORED
+from translution.training.feeding import logits_and_targets
 from translution.training.options import Recipe
 from translution.training.parallel import deferred_sync, whole
 from translution.training.world import World
-
-IGNORED = -100
 
 
 class Gradient(NamedTuple):
@@ -61,11 +61,10 @@ def compute_gradient(
     """
     count = max(1.0, world.sum(count_targets(targets))[0])
     total = torch.zeros((), device=world.device)
-    for index, piece in enumerate(zip(inputs.tensor_split(pieces), targets.tensor_split(pieces), strict=True)):
-        x, y = (tensor.to(world.device, non_blocking=tensor.is_pinned()) for tensor in piece)
+    for index, (x, y) in enumerate(zip(inputs.tensor_split(pieces), targets.tensor_split(pieces), strict=True)):
         with deferred_sync(module, index < pieces - 1):
             with world.autocast(precision):
-                loss = summed_loss(module(x), y)
+                loss = summed_loss(*logits_and_targets(module, x, y, world))
             (loss * (world.size / count)).backward()  # DDP and FSDP2 average over the processes
         total += loss.detach()
     gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]

@@ -1,0 +1,1 @@
+"""Training several mixers alike, and reporting how they differ."""

@@ -1,0 +1,77 @@
+"""What a training step costs, and the options under which two models cost the same."""
+
+from bisect import bisect_right
+from typing import Any
+
+import torch
+
+from translution.bench import measure
+from translution.models.build import build_empty
+from translution.training.loop import piece_size
+from translution.training.memory import check_fits
+from translution.training.parallel import materialise
+from translution.training.plan import Plan, make_plan
+from translution.training.step import compute_gradient, make_optimizer, update
+from translution.training.world import World
+
+TIMING_SECONDS = 2.0
+_WIDEST = 2**14
+
+
+def count_parameters(plan: Plan) -> int:
+    return build_empty(plan.config).count_parameters()
+
+
+def with_parameters(plan: Plan, target: int) -> Plan:
+    """`plan` at the width that comes nearest to `target` parameters, with the rest made up in its MLPs."""
+    architecture = plan.options.architecture
+    if architecture.init is not None:
+        raise ValueError("--match parameters changes the width, which --init fixes")
+    ratio, step = plan.config.mlp_dim / plan.config.dim, 2 * plan.config.heads  # RoPE needs even heads
+
+    def at(dim: int, more: int = 0) -> Plan:
+        return make_plan(plan.data, plan.options.updated(dim=dim, mlp_dim=max(1, round(ratio * dim)) + more))
+
+    if count_parameters(plan) == target:
+        return plan
+    widths = range(step * len(plan.config.grid), _WIDEST, step)
+    dim = widths[max(0, bisect_right(widths, target, key=lambda dim: count_parameters(at(dim))) - 1)]
+    below = count_parameters(at(dim))
+    if below > 1.1 * target:
+        raise ValueError(f"at its narrowest it has {below:,} parameters, which cannot match {target:,}")
+    if slope := count_parameters(at(dim, 1)) - below:
+        return at(dim, max(0, round((target - below) / slope)))
+    return min(at(dim), at(dim + step), key=lambda plan: abs(count_parameters(plan) - target))
+
+
+def measure_cost(plan: Plan, rival: Plan | None, world: World) -> dict[str, Any]:
+    """A step's seconds and peak bytes. With a rival, the two take turns and `pace` is the ratio of their times."""
+    _trainer(plan, world)()  # whatever is loaded or compiled once is not this model's cost
+    peak = measure.peak_bytes(lambda: _trainer(plan, world)(), world.device)
+    steps = {"own": _trainer(plan, world)} | ({} if rival is None else {"rival": _trainer(rival, world)})
+    seconds = measure.median_seconds(steps, world.device, TIMING_SECONDS * (1 if rival is None else 4))
+    pace = None if rival is None else seconds["own"] / seconds["rival"]
+    return {"step_seconds": seconds["own"], "peak_bytes": peak, "pace": pace}
+
+
+def _trainer(plan: Plan, world: World) -> measure.Step:
+    """Builds the model, takes a step so that the optimiser has its state, and returns what takes another."""
+    recipe, execution = plan.options.recipe, plan.options.execution
+    model = build_empty(plan.config, backend=execution.backend)
+    check_fits(model, plan.options, world, piece_size(plan, world))
+    materialise(model, execution, world, seed=recipe.seed)
+    optimizer = make_optimizer(model, recipe, world.device)
+
+    def step() -> None:
+        batch = plan.batches.get(0)
+        _, norm = compute_gradient(model, *batch, world, pieces=execution.accumulate, precision=recipe.precision)
+        update(model, optimizer, lr=0.0, norm=norm, clip=recipe.clip)
+
+    step()
+    return step
+
+
+def forget_compiled(plan: Plan) -> None:
+    """All blocks share one function, and the compiler keeps only a few versions of each."""
+    if plan.options.execution.compile:
+        torch.compiler.reset()

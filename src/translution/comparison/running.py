@@ -1,0 +1,227 @@
+"""A comparison from start to end: its entries, their costs, their runs, and the files that report them."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from translution.bench.measure import machine
+from translution.comparison.matching import count_parameters, forget_compiled, measure_cost, with_parameters
+from translution.comparison.options import CompareOptions
+from translution.comparison.page import page
+from translution.comparison.results import RESULTS, Record, read_results, starting_run, write_results
+from translution.comparison.study import Entry, read_study, study_entries, with_defaults
+from translution.comparison.table import as_csv
+from translution.comparison.trials import RUNS, run_trials
+from translution.data.files import replacing
+from translution.data.loading import Data
+from translution.mixers.registry import MIXERS, describe_mixers, resolve
+from translution.mixers.spec import parse_mixers
+from translution.report.text import printable
+from translution.training import folder
+from translution.training.plan import Plan, make_plan, open_for
+from translution.training.world import World, choose_device
+
+CSV, PAGE = "results.csv", "index.html"
+
+
+def compare(data: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+    """Trains each mixer alike on `data`, leaves the runs and reports in `out`, and returns what results.json holds.
+
+    The keywords are the flags of `translution compare`, such as `mixers=["attention", "alpha"]` or `steps=500`. A mixer
+    that fails raises nothing: its entry holds the "error".
+    """
+    given = CompareOptions().overridden(options)
+    return run_comparison(data, out, with_defaults(given).overridden(options))
+
+
+def run_comparison(data: str | os.PathLike[str], out: str | os.PathLike[str], options: CompareOptions) -> Record:
+    """`compare`, for options that already hold their study's and preset's values."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("compare runs in one process; start it without torchrun, and choose a card with --device")
+    out = Path(out).expanduser()
+    _refuse_taken(out, options)
+    comparison = _Comparison(data, out, options)
+    with folder.locked(out):
+        _refuse_taken(out, options)
+        comparison.run()
+    return comparison.results
+
+
+class _Comparison:
+    def __init__(self, source: str | os.PathLike[str], out: Path, options: CompareOptions) -> None:
+        self.source, self.out, self.options = source, out, options
+        self.world = World(choose_device(options.execution.device))
+        self._opened: dict[Any, Data] = {}
+        self._plans: dict[str, Plan] = {}
+        self.entries = _entries(options, lambda: self._data(options))
+        asked = options.design.mixers if options.design.study else ()
+        if unknown := [name for name in asked if name not in self.entries]:
+            raise ValueError(f"{options.design.study} has no entry {unknown[0]!r}; it has {', '.join(self.entries)}")
+        self.chosen = [entry for entry in self.entries.values() if not asked or entry.name in asked]
+        data = self._data(self.chosen[0].options)
+        classes = getattr(data.description, "classes", None)
+        self.results: Record = {
+            "title": read_study(options.design.study)["title"] if options.design.study else "",
+            "data": os.fspath(source),
+            "sizes": {name: split.size() for name, split in data.splits.items()},
+            "classes": list(classes or ()),
+            "metric": "accuracy" if classes else "perplexity",
+            "split": "test" if "test" in data.splits else "val",
+            "machine": machine(self.world.device),
+            "entries": [],
+        }
+
+    def run(self) -> None:
+        records = self._claim()
+        # Every cost is measured before any training, so that the turns are close in time. What an earlier attempt did
+        # not get through comes last, in case it is what ended the process.
+        order = sorted(self.chosen, key=lambda entry: records[entry.name]["status"] == "running")
+        late = [entry for entry in order if records[entry.name]["status"] == "running"]
+        for group in (order[: len(order) - len(late)], late):
+            for entry in group:
+                with self._attempt(records[entry.name], then="waiting"):
+                    self._measure(entry, records)
+            for entry in group:
+                if (record := records[entry.name])["status"] != "failed":
+                    with self._attempt(record, then="done"):
+                        plan, design = self._plan(entry), entry.options.design
+                        for _ in run_trials(record, plan, design, self.out, self.world, self._teller(entry)):
+                            self._save()
+
+    def _claim(self) -> dict[str, Record]:
+        """The record of each entry, checked against any that the folder holds."""
+        stored = read_results(self.out / RESULTS)["entries"] if (self.out / RESULTS).exists() else []
+        if self.options.execution.overwrite:
+            for run in self.out.glob(f"{RUNS}/*/lr*-steps*-seed*"):
+                folder.clear(run)
+            stored = []
+        earlier = {record["name"]: record for record in stored}
+        records = {name: self._new_record(entry) for name, entry in self.entries.items()}
+        for name in records.keys() & earlier.keys():
+            for part in ("options", "data"):
+                if changes := folder.differences(part, records[name][part] | earlier[name][part], records[name][part]):
+                    raise ValueError(f"cannot resume {name} in {self.out} with changed {part}: {changes}")
+        # A study gives the order. Without one, new mixers join those that were there.
+        records = records | earlier if self.options.design.study else earlier | records | earlier
+        self.results["entries"] = list(records.values())
+        return records
+
+    def _new_record(self, entry: Entry) -> Record:
+        design = entry.options.design
+        terms = {"rates": design.rates, "search_share": design.search_share, "match": design.match}
+        options = entry.options.training().decisive() | terms | {"against": entry.against}
+        return {
+            "name": entry.name,
+            "options": json.loads(json.dumps(options)),
+            "data": self._data(entry.options).fingerprint,
+            "status": "waiting",
+            "error": None,
+            "search": [],
+            "runs": [],
+        }
+
+    def _data(self, options: CompareOptions) -> Data:
+        key = options.inputs, options.architecture.model, options.architecture.patch_size
+        if key not in self._opened:
+            init = options.architecture.init
+            self._opened[key] = open_for(self.source, options.training().updated(init=init and starting_run(init)))
+            for note in self._opened[key].notes if len(self._opened) == 1 else ():
+                self._say(note)
+        return self._opened[key]
+
+    def _plan(self, entry: Entry) -> Plan:
+        if entry.name not in self._plans:
+            options = entry.options.training()
+            if options.architecture.init is not None:
+                options = options.updated(init=starting_run(options.architecture.init, entry.name))
+            plan = make_plan(self._data(entry.options), options)
+            if entry.against is not None and entry.options.design.match == "parameters":
+                plan = with_parameters(plan, count_parameters(self._plan(self.entries[entry.against])))
+            self._plans[entry.name] = plan
+        return self._plans[entry.name]
+
+    def _measure(self, entry: Entry, records: dict[str, Record]) -> None:
+        if "steps" in (record := records[entry.name]):
+            return
+        plan, rival = self._plan(entry), None
+        if entry.against is not None and entry.options.design.match == "time":
+            rival = self._plan(self.entries[entry.against])
+        self._teller(entry)("measuring a step")
+        forget_compiled(plan)
+        cost, config = measure_cost(plan, rival, self.world), plan.config
+        record |= {"mixer": describe_mixers(config.mixers), "dim": config.dim, "mlp_dim": config.mlp_dim}
+        record |= {"depth": config.depth, "parameters": count_parameters(plan), "batch_size": plan.batch_size, **cost}
+        record["steps"] = plan.steps if rival is None else max(1, round(rival.steps / cost["pace"]))
+        record["epochs"] = record["steps"] * plan.batch_size / len(plan.data.splits["train"])
+
+    @contextmanager
+    def _attempt(self, record: Record, *, then: str) -> Iterator[None]:
+        """Whatever goes wrong inside is this entry's failure alone."""
+        record |= {"status": "running", "error": None}
+        self._save()
+        try:
+            yield
+            record["status"] = then
+        except Exception as error:
+            if os.environ.get("TRANSLUTION_DEBUG") == "1":
+                raise
+            record |= {"status": "failed", "error": str(error).partition("\n")[0] or type(error).__name__}
+            self._say(f"{record['name']} failed: {record['error']}")
+        self._save()
+
+    def _save(self) -> None:
+        write_results(self.out, self.results)
+        for name, text in ((CSV, as_csv(self.results)), (PAGE, page(self.results))):
+            with replacing(self.out / name) as file:
+                file.write(text.encode(errors="backslashreplace"))
+
+    def _teller(self, entry: Entry) -> Callable[[str], None]:
+        place = f"[{self.chosen.index(entry) + 1}/{len(self.chosen)}]"
+        return lambda text: self._say(f"{place} {entry.name}: {text}")
+
+    def _say(self, line: str) -> None:
+        if not self.options.execution.quiet:
+            print(printable(line), file=sys.stderr)
+
+
+def _entries(options: CompareOptions, data: Callable[[], Data]) -> dict[str, Entry]:
+    """The entries by name, each with the one that it is matched to. A mistake in any is raised before all training."""
+    design = options.design
+    if design.study is not None:
+        entries = study_entries(options)
+    elif not design.mixers or options.architecture.mixer is not None:
+        raise ValueError("name what to compare with --mixers, as in --mixers attention alpha, or give a --study")
+    else:
+        causal = "all" in design.mixers and data().description.kind == "text"
+        every = [name for name, kind in MIXERS.items() if "causal" in kind.supports or not causal]
+        names = [name for given in design.mixers for name in (every if given == "all" else [given])]
+        entries = [Entry(name, options.updated(mixer=name)) for name in dict.fromkeys(names)]
+    by_name: dict[str, Entry] = {}
+    for entry in entries:
+        for spec in parse_mixers(entry.options.architecture.mixer or "alpha"):
+            resolve(spec)
+        if entry.name in by_name:
+            raise ValueError(f"{design.study} has two entries called {entry.name!r}; give one a name of its own")
+        if entry.against is not None and entry.against not in by_name:
+            raise ValueError(f"{entry.name!r} is matched against {entry.against!r}, which is not an earlier entry")
+        matched = by_name and entry.options.design.match != "steps"
+        by_name[entry.name] = replace(entry, against=(entry.against or entries[0].name) if matched else None)
+    return by_name
+
+
+def _refuse_taken(out: Path, options: CompareOptions) -> None:
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"{out} is a file; expected a folder for the comparison")
+    init = options.architecture.init
+    if init is not None and Path(init).expanduser().resolve() == out.resolve():
+        raise ValueError(f"--init and --out are both {out}; a new comparison needs a folder of its own")
+    if (out / RESULTS).exists():
+        if not (options.execution.resume or options.execution.overwrite):
+            raise FileExistsError(f"{out} holds a comparison; add --resume to carry on, or --overwrite to replace it")
+    elif (held := [name for name in (CSV, PAGE) if (out / name).exists()]) and not options.execution.overwrite:
+        raise FileExistsError(f"{out} holds {held[0]} but no comparison; choose another --out, or add --overwrite")

@@ -1,0 +1,92 @@
+"""One entry's runs: the search for a rate, and then each seed."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from translution.comparison.matching import forget_compiled
+from translution.comparison.options import Design
+from translution.comparison.results import Record
+from translution.data.description import ImageDescription
+from translution.data.loading import Split, reopen_data
+from translution.models.storage import load
+from translution.report.curves import averaged, series
+from translution.training.evaluation import score
+from translution.training.folder import read_log, read_run
+from translution.training.loop import fit, piece_size
+from translution.training.plan import Plan
+from translution.training.world import World
+
+RUNS = "runs"
+CURVE_POINTS = 40
+
+
+def run_trials(
+    record: Record, plan: Plan, design: Design, out: Path, world: World, say: Callable[[str], None]
+) -> Iterator[None]:
+    """Fills in `record`'s "search", "rate" and "runs", and yields whenever it has changed. Finished runs are kept."""
+    recipe = plan.options.recipe
+
+    def train(rate: float, seed: int, steps: int) -> tuple[str, Record]:
+        folder = f"{RUNS}/{_slug(record['name'])}/lr{rate}-steps{steps}-seed{seed}"
+        say(f"rate {rate:g}, seed {seed}, {steps:,} steps")
+        forget_compiled(plan)
+        options = plan.options.updated(lr=rate, seed=seed, steps=steps, epochs=None, resume=True, overwrite=False)
+        return folder, fit(replace(plan.data, notes=[]), out / folder, options)
+
+    rates, steps = design.rates or (recipe.lr,), record["steps"]
+    for rate in rates[len(record["search"]) :] if len(rates) > 1 else ():
+        try:
+            metrics = train(rate, recipe.seed, max(1, round(design.search_share * steps)))[1]
+        except FloatingPointError:
+            metrics = None
+        record["search"].append({"rate": rate, "val": metrics})
+        yield
+    tried = [trial for trial in record["search"] if trial["val"] is not None]
+    if len(rates) > 1 and not tried:
+        raise FloatingPointError("the loss stopped being finite at every rate; try lower --rates")
+    record["rate"] = min(tried, key=lambda trial: _badness(trial["val"]))["rate"] if tried else rates[0]
+
+    for seed in range(recipe.seed + len(record["runs"]), recipe.seed + design.seeds):
+        folder, metrics = train(record["rate"], seed, steps)
+        run = {"seed": seed, "folder": folder, "seconds": read_run(out / folder)["seconds"], "val": metrics}
+        record["runs"].append(run | _final_scores(out / folder, plan, world))
+        record["curves"] = record.get("curves") or _curves(read_log(out / folder))
+        yield
+
+
+def _badness(metrics: Record) -> tuple[float, float]:
+    return -metrics.get("accuracy", 0), metrics["loss"]
+
+
+def _slug(name: str) -> str:
+    """A folder's name on any system. The hash keeps apart names that differ only in what is dropped."""
+    if re.fullmatch(r"[a-z][a-z0-9-]{0,60}", name):
+        return name
+    words = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:60]
+    return f"{words}_{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
+
+
+def _final_scores(run: Path, plan: Plan, world: World) -> Record:
+    """The scores on the test split, if there is one. A model that saw only centred images also gets moved ones."""
+    data, splits = plan.data, {}
+    if "test" in data.splits:
+        splits["test"] = data.splits["test"]
+    if isinstance(data.description, ImageDescription) and data.description.canvas == "static":
+        moved = reopen_data(data.path, data.description, canvas="dynamic").splits
+        splits["moved"] = moved.get("test", moved["val"])
+    model = load(run, device=world.device, backend=plan.options.execution.backend)
+
+    def scored(split: Split) -> Record:
+        return score(model, split, world, batch_size=piece_size(plan, world), precision=plan.options.recipe.precision)
+
+    return {name: scored(split) for name, split in splits.items()}
+
+
+def _curves(log: list[Record]) -> dict[str, Any]:
+    """The losses of a run, as (step, loss) pairs."""
+    curves = {split: averaged(*series(log, split, "loss"), CURVE_POINTS) for split in ("train", "val")}
+    return {name: [[round(x), round(float(y), 4)] for x, y in zip(*xy, strict=True)] for name, xy in curves.items()}

@@ -1,0 +1,48 @@
+"""The models that `create_model` knows by name. Imports no torch."""
+
+from typing import Any
+
+from translution.checks import one_of
+
+# dim, depth, heads. The paper's "b" is not ViT-Base.
+SIZES = {"a": (192, 6, 3), "b": (192, 12, 3), "c": (384, 12, 6), "base": (768, 12, 12), "large": (1024, 24, 16)}
+
+FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "vit": {"image_size": 224, "patch_size": 16, "channels": 3, "classes": 1000, "stem": "patch", "pool": "auto"},
+    "gpt": {"context": 160, "vocab": 50257},
+    "encoder": {"context": 160, "vocab": 50257, "classes": None, "pool": "mean", "segments": 0, "projected": False},
+}
+
+
+def _rival(mixer: str, dim: int, depth: int, **options: Any) -> dict[str, Any]:
+    return {"mixer": mixer, "dim": dim, "depth": depth, "heads": dim // 64, **options}
+
+
+_IMAGES = {"family": "vit", "stem": "linear"}
+_FNET = {"family": "encoder", "context": 512, "vocab": 32_000, "classes": 0, "pool": "first", "segments": 4}
+
+MODELS: dict[str, dict[str, Any]] = {
+    **{
+        f"{family}-{size}": {"family": family, "mixer": "alpha", "dim": dim, "depth": depth, "heads": heads}
+        for family in FAMILY_DEFAULTS
+        for size, (dim, depth, heads) in SIZES.items()
+    },
+    "mlp-mixer-s16": _rival("mlp-mixer", 512, 8, **_IMAGES),
+    "mlp-mixer-b16": _rival("mlp-mixer", 768, 12, **_IMAGES),
+    "ffn-stack-tiny": _rival("ffn-stack", 192, 12, **_IMAGES),
+    "ffn-stack-base": _rival("ffn-stack", 768, 12, **_IMAGES),
+    "resmlp-s12": _rival("resmlp", 384, 12, **_IMAGES),
+    "resmlp-s24": _rival("resmlp:scale=1e-05", 384, 24, **_IMAGES),
+    "gmlp-ti": _rival("gmlp", 128, 30, **_IMAGES),
+    "gmlp-s": _rival("gmlp", 256, 30, **_IMAGES),
+    "fnet-base": _rival("fnet", 768, 12, projected=True, **_FNET),
+}
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` takes."""
+    return list(MODELS)
+
+
+def family_of(name: str) -> str:
+    return MODELS[one_of("model", name, MODELS)]["family"]
