@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 on WikiText-2 three ways: a Translution adapter, LoRA of about the same size, and both.
 
-    pip install "translution[transformers]" peft
+    pip install ".[transformers]" peft
     python examples/finetune_wikitext.py DATA
 
 DATA holds train.txt, valid.txt and test.txt. Every arm sees the same batches and tries the same rates. The rate is

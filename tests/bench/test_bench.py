@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cases import assert_agrees, results
-from translution import AlphaTranslution, Translution
-from translution.bench import decoding, layers, measure, rivals
+from translution import AlphaTranslution, Translution, list_mixers
+from translution.bench import decoding, layers, measure, rivals, scaling
 from translution.bench.cases import SUITES
 from translution.cli import main
 from translution.ops import native
@@ -36,6 +36,9 @@ def test_own_case_prints_and_saves(tmp_path, capsys):
     ("flags", "message"),
     [
         ("--grid 3", "need --mixer"),
+        ("--mixers fnet", "need --suite scaling"),
+        ("--suite scaling --grid 3", "need --mixer"),
+        ("--suite scaling --causal --mixers attention fnet", "FNet cannot be causal"),
         ("--mixer attention", "at least one table"),
         ("--mixer alpha --batch-size 0", "got 0"),
     ],
@@ -85,3 +88,16 @@ def test_decoding_covers_each_mixer(monkeypatch):
     monkeypatch.setattr(decoding, "CONTEXT", 12)
     monkeypatch.setattr(decoding, "CACHED_TOKENS", 8)
     assert [row["mixer"] for row in decoding.run_decoding(backend="auto", device=CPU)] == list(decoding.MIXERS)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_scaling_draws_every_mixer_until_it_is_too_large(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(measure, "median_seconds", lambda steps, device, budget: {"layer": 0.01})
+    monkeypatch.setattr(measure, "peak_bytes", lambda step, device: step() and 10**6)
+    monkeypatch.setattr(scaling, "HEAVIEST", 150_000)
+    flags = f"--suite scaling --tokens 32 4 --dim 16 --heads 2 --batch-size 2 --dtype {dtype}".split()
+    assert main(["bench", *flags, "--plot", str(tmp_path / "a.png"), "--out", str(tmp_path / "a.json")]) == 0
+    ran = [(row["mixer"], row["tokens"]) for row in json.loads((tmp_path / "a.json").read_text())["suites"]["scaling"]]
+    assert {(mixer, 4) for mixer in list_mixers()} < set(ran)
+    assert ("fnet", 32) in ran and ("translution", 32) not in ran
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -30,6 +30,10 @@ def gpt(mixer="alpha:rank=2", **options):
     return create_model("gpt-a", mixer=mixer, **SMALL | {"context": 8, "vocab": 23} | options).eval()
 
 
+def encoder(mixer="alpha:rank=2", **options):
+    return create_model("encoder-a", mixer=mixer, **SMALL | {"context": 8, "vocab": 23} | options).eval()
+
+
 def images(*size, batch=2):
     return torch.randn(batch, 2, *(size or (8, 12)), dtype=torch.float64)
 

@@ -17,6 +17,7 @@ from translution.training import loop
 MODEL = {"dim": 8, "depth": 2, "heads": 2, "mixer": "alpha:rank=2"}
 IMAGES = {**MODEL, "patch_size": 4, "batch_size": 6, "steps": 6, "quiet": True, "device": "cpu"}
 TEXT = {**MODEL, "context": 8, "batch_size": 4, "steps": 6, "quiet": True, "device": "cpu"}
+WORDS = "ugh", "wow"
 # Everything that draws random numbers.
 NOISY = {**IMAGES, "dropout": 0.2, "crop": True, "flip": True, "mixup": 0.8, "cutmix": 1.0, "checkpoint_every": 2}
 
@@ -47,6 +48,16 @@ def write_folders(root, names=("ant", "bee", "猫 cat"), each=6):
 
 def write_text(path, text="abcdé " * 100):
     path.write_text(text, encoding="utf-8")
+    return path
+
+
+def write_reviews(path, labels=("bad", "good")):
+    rows = [
+        f"{word} {n}{f' {word}' * (n % 3)},{label}"
+        for n in range(20)
+        for word, label in zip(WORDS, labels, strict=True)
+    ]
+    path.write_text("\n".join(["text,label", *rows]), encoding="utf-8")
     return path
 
 

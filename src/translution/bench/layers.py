@@ -71,6 +71,26 @@ def _tables(layer: RelativeMixer) -> list[Tensor]:
     return [table for table in (layer.q_table, layer.k_table, layer.v_table) if table is not None]
 
 
+def training_step(
+    module: nn.Module, x: Tensor, upstream: Tensor, forward: Callable[[Tensor], Tensor] | None = None
+) -> Callable[[], tuple[Tensor, ...]]:
+    """Forward, in the precision of `upstream`, and backward. The step returns the gradients."""
+    learned = [weight for weight in module.parameters() if weight.requires_grad]
+
+    def step() -> tuple[Tensor, ...]:
+        with precision(x.device, upstream.dtype):
+            y = (forward or module)(x)
+        return torch.autograd.grad(y, [x, *learned], upstream)
+
+    return step
+
+
+def memory_beyond_weights(step: measure.Step, layer: nn.Module, device: torch.device) -> int | None:
+    """A step's peak, less the gradients of the weights."""
+    peak = measure.peak_bytes(step, device)
+    return None if peak is None else max(peak - sum(weight.nbytes for weight in layer.parameters()), 0)
+
+
 def run_case(
     case: Case, *, backend: str, device: torch.device, dtype: torch.dtype, seconds: float, gather: bool = True
 ) -> dict[str, Any]:
@@ -82,22 +102,11 @@ def run_case(
     upstream = torch.randn_like(x, dtype=dtype)
     error = check(layer, x, dtype)
 
-    def training_step(module: nn.Module, forward: Callable[[Tensor], Tensor] | None = None) -> measure.Step:
-        def step() -> None:
-            with precision(device, dtype):
-                y = (forward or module)(x)
-            torch.autograd.grad(y, [x, *module.parameters()], upstream)
-
-        return step
-
-    def memory(step: measure.Step) -> int | None:
-        peak = measure.peak_bytes(step, device)
-        return None if peak is None else max(peak - sum(weight.nbytes for weight in layer.parameters()), 0)
-
     matmul, matmul_flops = measure.matmul_step(device, dtype)
-    attention = training_step(*rivals.multihead_attention(case.dim, case.heads, case.causal, device))
-    steps = {"layer": training_step(layer), "attention": attention, "matmul": matmul}
-    peak = memory(steps["layer"])
+    rival, forward = rivals.multihead_attention(case.dim, case.heads, case.causal, device)
+    attention = training_step(rival, x, upstream, forward)
+    steps = {"layer": training_step(layer, x, upstream), "attention": attention, "matmul": matmul}
+    peak = memory_beyond_weights(steps["layer"], layer, device)
     times = measure.median_seconds(steps, device, seconds)
     shared = any(axis.sharing in ("clip", "log") for axis in layer.geometry.axes)  # these skip most of the products
     rate = matmul_flops / times["matmul"]
@@ -115,7 +124,7 @@ def run_case(
     }
     gathered = tokens**2 * (table.shape[1] + 2 * case.batch) * table.shape[2]
     if gather and layer.relative == "qkv" and gathered < GATHER_LIMIT:
-        step = training_step(rivals.per_pair_gather(layer))
-        row["gather_bytes"] = memory(step)
+        step = training_step(rivals.per_pair_gather(layer), x, upstream)
+        row["gather_bytes"] = memory_beyond_weights(step, layer, device)
         row["gather_seconds"] = measure.median_seconds({"gather": step}, device, 0)["gather"]
     return row

@@ -33,6 +33,12 @@ LAYER_COLUMNS = (
     Column("gather time", "gather_seconds", _time),
     Column("gather memory", "gather_bytes", _bytes),
 )
+SCALING_COLUMNS = (
+    Column("mixer", "mixer", str, 34),
+    Column("tokens", "tokens", "{:,}".format),
+    Column("parameters", "parameters", "{:,}".format, 11),
+    *LAYER_COLUMNS[4:6],
+)
 DECODING_COLUMNS = (
     Column("mixer", "mixer", str, 34),
     Column("time per token", "seconds", _time),

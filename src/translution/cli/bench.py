@@ -10,7 +10,7 @@ from translution.bench.cases import SUITES, Case
 
 FORMAT_VERSION = 1
 
-Suite = Literal["layers", "shapes", "long", "options", "decoding"]
+Suite = Literal["layers", "shapes", "long", "options", "decoding", "scaling"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,12 @@ class Options:
     heads: int = 3
     causal: bool = False
     class_token: bool = False
+    mixers: tuple[str, ...] = ()
+    """For the scaling suite, which also takes the batch size, dim, heads and causal. Unset: every mixer."""
+    tokens: tuple[int, ...] = (64, 128, 256, 512, 1024, 2048, 4096)
+    """The lengths of the scaling suite."""
+    plot: Path = Path("scaling.png")
+    """Where the scaling suite draws its picture."""
     backend: Literal["auto", "torch", "native", "triton"] = "auto"
     device: str = "cpu"
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -44,11 +50,43 @@ def _own_case(options: Options, mixer: str) -> Case:
     )
 
 
-def run(options: Options) -> None:
-    if options.mixer is None and _own_case(options, "") != _own_case(Options(), ""):
+def _check(options: Options) -> None:
+    usual, scaling = Options(), options.mixer is None and "scaling" in options.suite
+    given = _own_case(options, "")
+    if scaling:
+        given = _own_case(usual, "")._replace(grid=given.grid, class_token=given.class_token)
+    if options.mixer is None and given != _own_case(usual, ""):
         raise ValueError("the flags that describe an input need --mixer, such as --mixer alpha")
-    if options.out is not None and (options.out.is_dir() or not options.out.parent.is_dir()):
-        raise ValueError(f"--out must be a file in a folder that exists, got {options.out}")
+    if not scaling and (options.mixers, options.tokens, options.plot) != (usual.mixers, usual.tokens, usual.plot):
+        raise ValueError("--mixers, --tokens and --plot need --suite scaling; --mixer runs one case of your own")
+    if not options.tokens:
+        raise ValueError("--tokens needs at least one length")
+    for flag, path in (("--out", options.out), ("--plot", options.plot)):
+        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"{flag} must be a file in a folder that exists, got {path}")
+
+
+def _run_scaling(options: Options, settings: dict[str, Any]) -> list[Any]:
+    from translution.bench import scaling
+    from translution.data.files import require
+    from translution.mixers.registry import mixers_for
+    from translution.report.scaling import draw_scaling
+
+    require("matplotlib", "plots")
+    mixers = options.mixers or (*mixers_for(causal=options.causal), *scaling.LONG_FORMS)
+    cases = [_own_case(options, mixer)._replace(grid=(min(options.tokens),)) for mixer in mixers]
+    for case in cases:
+        scaling.build(case, "meta")  # a mistake in any is named before all timing
+    title = f"one {'causal ' * options.causal}mixer at batch {options.batch_size}, dim {options.dim}, {options.dtype}"
+    print(f"\nscaling: {title}\n")
+    rows = table.print_table(table.SCALING_COLUMNS, scaling.run_scaling(cases, options.tokens, **settings))
+    draw_scaling(rows, options.plot, title.capitalize())
+    print(f"\nThe picture is {options.plot}.")
+    return rows
+
+
+def run(options: Options) -> None:
+    _check(options)
 
     import torch
 
@@ -62,14 +100,17 @@ def run(options: Options) -> None:
     print(", ".join(f"{name}: {value}" for name, value in about.items()))
     suites = SUITES if options.mixer is None else {"own": [_own_case(options, options.mixer)]}
     results: dict[str, Any] = {}
+    settings: dict[str, Any] = {"backend": options.backend, "device": device, "dtype": dtype}
     for suite in options.suite if options.mixer is None else suites:
+        if suite == "scaling":
+            results[suite] = _run_scaling(options, settings)
+            continue
         if suite == "decoding":
             print(f"\ndecoding: gpt-a, batch 1, up to {decoding.CONTEXT} tokens\n")
             rows = decoding.run_decoding(backend=options.backend, device=device)
             results[suite] = table.print_table(table.DECODING_COLUMNS, rows)
             continue
         print(f"\n{suite}: forward plus backward; memory is the peak beyond weights and their gradients\n")
-        settings: dict[str, Any] = {"backend": options.backend, "device": device, "dtype": dtype}
         gather = suite in ("layers", "own")
         rows = (layers.run_case(case, seconds=options.seconds, gather=gather, **settings) for case in suites[suite])
         first, *others = table.LAYER_COLUMNS if gather else table.LAYER_COLUMNS[:-2]

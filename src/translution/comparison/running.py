@@ -19,7 +19,7 @@ from translution.comparison.table import as_csv
 from translution.comparison.trials import RUNS, run_trials
 from translution.data.files import replacing
 from translution.data.loading import Data
-from translution.mixers.registry import MIXERS, describe_mixers, resolve
+from translution.mixers.registry import describe_mixers, mixers_for, resolve
 from translution.mixers.spec import parse_mixers
 from translution.report.text import printable
 from translution.training import folder
@@ -167,6 +167,10 @@ class _Comparison:
         try:
             yield
             record["status"] = then
+        except KeyboardInterrupt:
+            record["status"] = "waiting"
+            self._save()
+            raise
         except Exception as error:
             if os.environ.get("TRANSLUTION_DEBUG") == "1":
                 raise
@@ -197,8 +201,7 @@ def _entries(options: CompareOptions, data: Callable[[], Data]) -> dict[str, Ent
     elif not design.mixers or options.architecture.mixer is not None:
         raise ValueError("name what to compare with --mixers, as in --mixers attention alpha, or give a --study")
     else:
-        causal = "all" in design.mixers and data().description.kind == "text"
-        every = [name for name, kind in MIXERS.items() if "causal" in kind.supports or not causal]
+        every = mixers_for(causal="all" in design.mixers and data().description.kind == "text")
         names = [name for given in design.mixers for name in (every if given == "all" else [given])]
         entries = [Entry(name, options.updated(mixer=name)) for name in dict.fromkeys(names)]
     by_name: dict[str, Entry] = {}

@@ -1,6 +1,7 @@
 """Which of a table's rows is its header, and which of its columns hold the text and the label."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import takewhile
@@ -17,6 +18,7 @@ _NAMES = {
     "id": ("id", "idx", "index", "unnamed: 0"),
 }
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_MISSING = re.compile(r"nan|NaN|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write it
 _TOP_ROWS = 10  # that may be titles and a header
 _FEW_ROWS = 20  # among so few, every label may differ
 
@@ -27,11 +29,13 @@ class NoLabelsError(ValueError):
 
 def label_key(label: str) -> str:
     """What spellings of one label have in common: `Positive` and `positive`, or `1` and `1.0`."""
-    return label_spelling(label).casefold()
+    return label_spelling(unicodedata.normalize("NFKC", label)).casefold()
 
 
 def label_spelling(label: str) -> str:
-    return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", " ".join(label.split()))
+    """A label without stray spaces or a number's zero decimals. What marks a missing value gives nothing."""
+    label = " ".join(label.split())
+    return "" if _MISSING.fullmatch(label) else re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", label)
 
 
 def read_columns(
@@ -74,35 +78,38 @@ def _name(cell: str) -> str:
 
 
 def _named_header(rows: Sequence[Row], given: Sequence[str]) -> int | None:
-    """The place of a row near the top that has a usual or a given name of a column, and none of a column's values."""
+    """The row near the top with the most usual or given names of columns, above the first with a column's value."""
     usual = {name + plural for names in _NAMES.values() for name in names for plural in ("", "s")}
     usual |= {_name(name) for name in given if not name.isdecimal()}
+    best, most = None, 1
     for place, row in enumerate(rows[:_TOP_ROWS]):
         filled = [cell for cell in row.cells if cell]
         if len(filled) > 1 and filled == [str(number) for number in range(len(filled))]:  # pandas' own names
             return place
         others = (other.cells for other in rows if other.cells != row.cells)
         if any(cell and cell == value for cells in others for cell, value in zip(row.cells, cells, strict=True)):
-            return None
-        if any(_name(cell) in usual for cell in filled) and all(len(cell.split()) <= 6 for cell in filled):
-            return place
-    return None
+            break
+        named = sum(_name(cell) in usual for cell in filled)
+        if named >= most and all(len(cell.split()) <= 6 for cell in filled):
+            best, most = place, named
+    return best
 
 
 def _unnamed_header(path: Path, rows: Sequence[Row], label: int, known: Collection[str]) -> int | None:
     """The last of the leading rows whose label never comes again, if that shows it to be a header."""
     labels = [label_key(row.cells[label]) for row in rows]
     counts = Counter(labels)
-    lead = list(takewhile(lambda key: counts[key] == 1 and key not in known, labels[:_TOP_ROWS]))
+    lead = list(takewhile(lambda key: key and counts[key] == 1 and key not in known, labels[:_TOP_ROWS]))
     words = list(takewhile(lambda key: not _NUMBER.fullmatch(key), lead))
     rest = set(labels[len(words) :]) - {""}
     if not words:
         return None
     short = all(len(cell.split()) <= 3 for cell in rows[len(words) - 1].cells)
     common = all(counts[key] > 1 or key in known for key in rest)
-    if rest and (all(map(_NUMBER.fullmatch, rest)) or (short and common and len(words) <= 2)):
+    numbers = rest and all(map(_NUMBER.fullmatch, rest))
+    if short and (numbers or (rest and common and len(words) <= 2)):
         return len(words) - 1
-    if not short and len(words) == 1:
+    if not short and not numbers and len(words) == 1:
         return None
     raise ValueError(
         f"{path}, line {rows[0].line}: the label {rows[0].cells[label][:40]!r} comes only once, so this may be a "
@@ -127,7 +134,8 @@ def _choose(
     }
     prose = [c for c in values if not all(map(_NUMBER.fullmatch, values[c]))]
     if label is None:
-        few = [c for c in values if 2 * len(values[c]) <= len(rows) or (len(rows) <= _FEW_ROWS and len(values) <= 2)]
+        few = [c for c in values if 2 * len(values[c]) <= len(rows)]
+        few = few or list(values if len(rows) <= _FEW_ROWS and len(values) <= 2 else ())
         found = [c for c in values if 2 * len(values[c] & known) >= len(values[c])] or (few if labelled else [])
         found = [c for c in found if len(values[c]) > 1] or found
         if len(found) == 2 == len(values) and text is None:  # repeated texts look like labels too

@@ -42,11 +42,12 @@ def read_rows(path: Path, separator: str | None, *, labelled: bool) -> list[Row]
     rows = _parse(path, lines, mark)
     width = _usual_width(rows)[0]
     if width > 1 and (labelled or any(_filled(row) > 1 for row in rows)):
-        rows = list(dropwhile(lambda row: _filled(row) < 2 or not _spans(row, width, exactly=True), rows))
+        used = {column for row in rows for column, cell in enumerate(row.cells[:width]) if cell}
+        rows = list(dropwhile(lambda row: _is_title(row, used) or any(row.cells[width:]), rows))
     if not rows or (labelled and width < 2):
         raise ValueError(f"{path} has no rows with both a text and a label; if it has, give its --separator")
     for row in rows:
-        if not _spans(row, width):
+        if any(row.cells[width:]):
             raise ValueError(
                 f"{path}, line {row.line}: {len(row.cells)} cells, where most rows have {width}; put a text that holds "
                 f"{mark!r} in double quotes, or give the right --separator"
@@ -59,8 +60,9 @@ def _filled(row: Row) -> int:
     return sum(map(bool, row.cells))
 
 
-def _spans(row: Row, width: int, *, exactly: bool = False) -> bool:
-    return not any(row.cells[width:]) and (not exactly or any(row.cells[width - 1 :]) or _filled(row) >= width / 2)
+def _is_title(row: Row, used: set[int]) -> bool:
+    """Whether a row fills one cell, or under half of the columns in use and not the last of them."""
+    return _filled(row) < 2 or (_filled(row) < len(used) / 2 and not any(row.cells[max(used) :]))
 
 
 def _rows(lines: Sequence[str], mark: str, *, quoted: bool = True, strict: bool = False) -> Iterator[Row]:
@@ -95,7 +97,7 @@ def _parse(path: Path, lines: Sequence[str], mark: str) -> list[Row]:
         if (fault or count > _usual_width(rows)[1]) and all(len(row.cells) == width for row in body):
             return bare
     if fault:
-        raise ValueError(f"{path}, {fault}")
+        raise ValueError(f"{path}, {fault}; mend it, or give the right --separator")
     return rows
 
 

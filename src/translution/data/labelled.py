@@ -53,6 +53,8 @@ def _pairs(
     path: Path, options: TableOptions, classes: Collection[str], skip_bad: bool, notes: list[str]
 ) -> list[list[str]]:
     rows = read_columns(path, options, classes, notes)
+    for row in rows:
+        row.cells[1] = label_spelling(row.cells[1])
     if not any(row.cells[1] for row in rows):
         raise NoLabelsError(f"{path} has no labels: their column is empty")
     if bad := [row for row in rows if not all(row.cells)]:
@@ -68,10 +70,12 @@ def _pairs(
 def classes_of(table: Table, notes: list[str]) -> tuple[str, ...]:
     """Each label once, as it is most often spelled; numbers in the order of their values."""
     spellings: dict[str, list[str]] = {}
-    for label, _ in Counter(map(label_spelling, table.labels)).most_common():
+    for label, _ in Counter(table.labels).most_common():
         spellings.setdefault(label_key(label), []).append(label)
     if merged := [" and ".join(map(repr, labels)) for labels in spellings.values() if len(labels) > 1]:
         notes.append(f"Labels that differ only in letter case count as one: {some(merged)}.")
+    if lone := [repr(spellings[key][0]) for key, count in Counter(map(label_key, table.labels)).items() if count == 1]:
+        notes.append(f"Only one text has the label {some(lone)}; check for a slip, or a row of totals.")
     order = sorted(spellings, key=lambda key: (len(key) if key.isdecimal() else np.inf, key))
     classes = tuple(spellings[key][0] for key in order)
     require_two(table.name, classes)

@@ -84,6 +84,11 @@ def list_mixers() -> list[str]:
     return sorted(MIXERS)
 
 
+def mixers_for(*, causal: bool) -> list[str]:
+    """The names in the registry's order: all, or those that have a causal form."""
+    return [name for name, kind in MIXERS.items() if "causal" in kind.supports or not causal]
+
+
 def _keywords(kind: type[Mixer]) -> dict[str, Any]:
     parameters = inspect.signature(kind).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}

@@ -1,0 +1,62 @@
+"""The page, in a real browser, and the CSV, with names that try to be markup or formulas."""
+
+import csv
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from training import tiny
+from translution import compare
+
+MARKUP = "<img src=x onerror=document.title='run'></script>&amp;"
+NAMES = [MARKUP, "=HYPERLINK(1)", "@a;-1+2", "plain"]
+
+
+@pytest.fixture
+def out(tmp_path, untimed, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mixers = ["attention", "gmlp", "fnet", "lightconv:taps=0"]
+    entries = [f"[[entry]]\nname = {json.dumps(n)}\nmixer = '{m}'" for n, m in zip(NAMES, mixers, strict=True)]
+    (tmp_path / "study.toml").write_text("\n".join(["version = 1", f"title = {json.dumps(MARKUP)}", *entries]))
+    tiny.write_reviews(tmp_path / "+<b>.csv", labels=(MARKUP, "=1+1"))
+    sizes = {"dim": 8, "depth": 1, "heads": 2, "context": 16, "steps": 4, "eval_every": 2}
+    compare("+<b>.csv", "out", study="study.toml", seeds=2, quiet=True, **sizes)
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_no_cell_of_the_csv_is_a_formula(out, separator):
+    with open(out / "results.csv", newline="", encoding="utf-8") as file:
+        rows = list(csv.reader(file, delimiter=separator))
+    assert len(rows) == 5 and not [cell for row in rows for cell in row if cell.lstrip().startswith(tuple("=+-@"))]
+    assert separator == ";" or [row[0].replace("'", "") for row in rows[2:]] == NAMES[1:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_the_page_in_a_browser(out):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests, faults = browser.new_page(viewport={"width": 400, "height": 800}), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: faults.append(message.text))
+        page.goto((out / "index.html").as_uri())
+        names = page.locator("tbody th")
+
+        assert page.title() == page.inner_text("h1") == MARKUP and names.all_inner_texts() == NAMES
+        assert page.locator("img, b").count() == 0 and "+<b>.csv" in page.inner_text("body")
+        assert "plain failed: taps must be" in page.inner_text(".error")
+        assert page.locator("svg").count() == 5 and page.locator("circle").count() == 9
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+        for order in ([2, 1, 0, 3], [0, 1, 2, 3]):  # the failed entry has no figure, and stays last
+            page.get_by_role("button", name="parameters").click()
+            assert names.all_inner_texts() == [NAMES[index] for index in order]
+
+        names.nth(1).hover()
+        assert page.locator("svg .lit title").all_text_contents() == [NAMES[1]] * 5
+        assert requests == [page.url] and faults == []
+        browser.close()

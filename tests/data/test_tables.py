@@ -1,0 +1,149 @@
+"""Labelled texts in CSV and TSV files, as people save them."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from translution.data import delimited
+from translution.data.labelled import read_tables
+from translution.data.loading import open_data, reopen_data
+from translution.data.options import DataOptions, TableOptions
+from translution.data.text import IGNORED, PADDING, masked_spans
+
+ROWS = [
+    ("A fine, warm film", "good"),
+    ('They call it "art"; I slept', "bad"),
+    ("Très émouvant du début à la fin", "good"),
+    ("Two hours, gone", "bad"),
+    ("Best of the year", "good"),
+    ("=1+1 is its whole plot", "bad"),
+]
+
+
+def saved(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def read(folder, text, name="reviews.csv", skip_bad=False, **options):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    (table,) = read_tables(folder / name, TableOptions(**options), (), skip_bad, []).values()
+    return list(zip(table.texts, table.labels, strict=True))
+
+
+HEADED = [("text", "label"), *ROWS]
+FORMS = {
+    "no header": saved(ROWS),
+    "a header": saved(HEADED),
+    "capitals in the header": saved([("REVIEW ", " Sentiment"), *ROWS]),
+    "a header in another language": saved([("Kritik", "Urteil"), *ROWS]),
+    "the label first": saved([row[::-1] for row in ROWS]),
+    "semicolons": saved(HEADED, delimiter=";"),
+    "pipes": saved(ROWS, delimiter="|"),
+    "tabs, with no quoting": "".join(f"{text}\t{label}\n" for text, label in ROWS),
+    "all quoted": saved(HEADED, quoting=csv.QUOTE_ALL),
+    "a BOM and CRLF": "\ufeff" + saved(HEADED, lineterminator="\r\n"),
+    "Excel's hint": "sep=;\n" + saved(HEADED, delimiter=";"),
+    "a title": "Film reviews\n\n" + saved(HEADED),
+    "a title padded with separators": "Film reviews,\n,\n" + saved(HEADED),
+    "a title that holds a comma": "Reviews, as of May\n" + saved(HEADED),
+    "a title and no header": "Film reviews\n" + saved(ROWS),
+    "empty rows": saved([HEADED[0], (), *ROWS[:3], ("", ""), *ROWS[3:], (), ()]),
+    "empty columns": saved([("", *row, "", "") for row in HEADED]),
+    "pandas' index": saved([("", "text", "label"), *((n, *row) for n, row in enumerate(ROWS))]),
+    "an id and no header": saved([(n + 17, *row) for n, row in enumerate(ROWS)]),
+    "two files joined": saved(HEADED[:4]) + saved([HEADED[0], *HEADED[4:]]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_same_rows(tmp_path, form):
+    assert read(tmp_path, FORMS[form]) == ROWS
+
+
+@settings(max_examples=60)
+@given(
+    texts=st.lists(st.text(' ab,;|\t"\né', max_size=12).map(lambda text: f"it is {text} so"), min_size=4, max_size=30),
+    delimiter=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_the_csv_module_writes_is_read_back(tmp_path, texts, delimiter, quoting):
+    rows = [(text, str(number % 2)) for number, text in enumerate(texts)]
+    assert read(tmp_path, saved([("text", "label"), *rows], delimiter=delimiter, quoting=quoting)) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "settled"),
+    [
+        (saved([(*row, "ab"[n % 2]) for n, row in enumerate(ROWS)]), ["--label-column"], {"label_column": 2}),
+        (saved([(text, f"{text} again", label) for text, label in ROWS]), ["--text-column"], {"text_column": 1}),
+        (saved([("so so", "fair"), ("a b", "fine"), ("c d", "poor"), *ROWS]), ["line 1", "--header"], {"header": "no"}),
+        (saved(ROWS, delimiter="~"), ["--separator"], {"separator": "~"}),
+    ],
+)
+def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, refused, text, words, settled):
+    refused(lambda: read(tmp_path, text), "reviews.csv", *words)
+    assert read(tmp_path, text, **settled)[-6:] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", ["empty"]),
+        ("text,label\n", ["no rows"]),
+        (saved(HEADED) + "one, two, three,good\n", ["line 8", "double quotes"]),
+        (saved(HEADED) + '"never closed,good\n', ["line 8", "not closed"]),
+        (saved([*HEADED, ("unrated film", "")]), ["line 8", "no label", "--skip-bad"]),
+        (saved([("was it any good", "#DIV/0!"), *ROWS]), ["line 1", "no label"]),
+        (saved([("was it any good", "maybe"), *((t, len(label)) for t, label in ROWS)]), ["line 1", "--header"]),
+        (saved(HEADED).encode("cp1252"), ["UTF-8", "line 4"]),
+    ],
+)
+def test_a_faulty_file_is_named_with_its_cause(tmp_path, refused, text, words):
+    refused(lambda: read(tmp_path, text), "reviews.csv", *words)
+
+
+def test_rows_without_a_label_are_skipped_when_asked(tmp_path):
+    assert read(tmp_path, saved([*HEADED, ("unrated film", "")]), skip_bad=True) == ROWS
+
+
+def test_a_label_that_comes_once_is_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text(saved([*HEADED, ("Total", "6")]), encoding="utf-8")
+    assert any("Only one text has the label '6'" in note for note in open_data(tmp_path / "a.csv").notes)
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path, refused, monkeypatch):
+    monkeypatch.setattr(delimited, "MAX_TABLE_BYTES", 100)
+    refused(lambda: read(tmp_path, saved(ROWS)), "reviews.csv", "limit of 100 bytes")
+
+
+def test_splits_share_their_classes_whatever_the_spelling(tmp_path, refused):
+    (tmp_path / "Train.CSV").write_text(saved([*HEADED, ("Dull and long", "BAD")]), encoding="utf-8")
+    (tmp_path / "dev.tsv").write_text("so very nice\tGood\n")
+    (tmp_path / "test.csv").write_text("id,text\n1,no one rated this\n2,nor this one\n")
+    data = open_data(tmp_path, DataOptions(context=8))
+    assert data.description.classes == ("bad", "good") and list(data.splits) == ["train", "val"]
+    assert [part.tolist() for part in data.splits["val"].examples([0])] == [[list(b"so very ")], [1]]
+    assert all(any(words in note for note in data.notes) for words in ("letter case", "no labels", "Cut 7 of the 7"))
+    (tmp_path / "dev.tsv").write_text("so very nice\tgood\nneither nor\tmixed\n")
+    refused(lambda: reopen_data(tmp_path, data.description), "dev.tsv", "'mixed'")
+
+
+@given(tokens=st.integers(1, 300), padding=st.integers(0, 5), seed=st.integers(0, 2**40))
+def test_masked_spans_hide_their_share_of_real_tokens(tokens, padding, seed):
+    hidden = masked_spans(np.arange(tokens + padding) < tokens, seed)
+    count, starts = max(1, round(0.15 * tokens)), np.diff(hidden.astype(int), prepend=0) == 1
+    assert hidden.sum() == count and not hidden[tokens:].any() and starts.sum() == max(1, round(count / 3))
+
+
+def test_an_encoders_windows_hold_no_hidden_token(tmp_path):
+    (tmp_path / "train.txt").write_text("abcdefghij" * 5)
+    (tmp_path / "val.txt").write_text("abcdefghij" * 5)
+    inputs, targets = open_data(tmp_path, DataOptions(context=40), kind="masked").splits["val"].examples([0, 1])
+    assert ((inputs == 256) == (targets != IGNORED)).all() and (inputs[1, 10:] == PADDING).all()
+    assert bytes(inputs.where(targets == IGNORED, targets)[0].tolist()) == b"abcdefghij" * 4
