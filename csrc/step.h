@@ -31,18 +31,28 @@ INLINE void add_scaled(float* __restrict to, float factor, const float* __restri
   for (Index i = 0; i < count; ++i) to[i] += factor * from[i];
 }
 
+INLINE void prefetch(const float* from, Index count) {
+  for (Index i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 // Threads take a share of the keys each, so that each table row is read once, and meet for the softmax.
 inline void run_step(const StepCall& c) {
-  constexpr Index kKeysWorthAThread = 64;
+  constexpr Index kKeysWorthAThread = 64, kKeysAhead = 4;
   const Index width = c.heads * c.rank, inner = c.heads * c.head_dim, padded = round_up(c.keys, kLanes<float>);
   const Index parts = std::clamp<Index>(c.batch * c.keys / kKeysWorthAThread, 1, c.threads);
   const Index stride = round_up(2 * width + c.batch * (inner + width), 64);
   std::vector<float> scores(c.batch * c.heads * padded, kBlocked), scratch(parts * stride);
 
-  auto each_pair = [&](auto visit) {
+  // A step reads every matrix once, from main memory, and the processor's own prefetching stops at each page.
+  auto each_pair = [&](std::initializer_list<const float*> tables, const View& dense, auto visit) {
     in_parallel(parts, [&](Index part) {
       for (Index j = c.keys * (part + 1) / parts - 1; j >= c.keys * part / parts; --j) {  // rows ascend
+        const Index ahead = std::max<Index>(j - kKeysAhead, 0), row = c.key_rows[ahead];
+        for (const float* table : tables) {
+          if (table && row >= 0 && row != c.key_rows[j]) prefetch(table + row * width * width, width * width);
+        }
         for (Index b = 0; b < c.batch && c.key_rows[j] >= 0; ++b) {
+          for (Index h = 0; h < c.heads; ++h) prefetch(dense.line(b, h, ahead), c.head_dim);
           if (!c.allowed.data || c.allowed.line<unsigned char>(b, 0, 0)[j]) visit(b, j, scratch.data() + part * stride);
         }
       }
@@ -54,7 +64,7 @@ inline void run_step(const StepCall& c) {
     return to;
   };
 
-  each_pair([&](Index b, Index j, float* own) {
+  each_pair({c.q_table, c.k_table}, c.k, [&](Index b, Index j, float* own) {
     const float* u = project(c.u.line(b, 0, 0), c.q_table, j, own);
     const float* w = project(c.w.line(b, 0, j), c.k_table, j, own + width);
     for (Index h = 0; h < c.heads; ++h) {
@@ -63,7 +73,7 @@ inline void run_step(const StepCall& c) {
     }
   });
   for (Index i = 0; i < c.batch * c.heads; ++i) softmax_in_place(scores.data() + i * padded, c.keys);
-  each_pair([&](Index b, Index j, float* own) {
+  each_pair({c.v_table}, c.v, [&](Index b, Index j, float* own) {
     const float* z = project(c.z.line(b, 0, j), c.v_table, j, own);
     float* sums = own + 2 * width + b * (inner + width);
     for (Index h = 0; h < c.heads; ++h) {
