@@ -1,6 +1,7 @@
-"""The public names, and the examples in the README and the layers' manual."""
+"""The public names, and the manual's examples, links and tables."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import translution
+from translution.mixers import registry
 
 ROOT = Path(__file__).resolve().parents[1]
+PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
 def test_every_public_name_loads():
@@ -31,16 +34,31 @@ assert not heavy, heavy
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/layers.md"])
-def test_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    names = {}
-    for example in examples:
-        exec(example, names)
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in PAGES[page]], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mixers = dict(registry.MIXERS)
+    examples = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    offline = [example for example in examples if "from_pretrained" not in example]
+    assert offline
+    try:
+        for example in offline:
+            exec(example, {})
+    finally:
+        registry.MIXERS.clear()
+        registry.MIXERS.update(mixers)
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+            anchors = ["", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)]
+            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
+
+
+def test_the_tables_of_results_are_those_of_the_stored_figures():
+    rewritten = runpy.run_path(str(ROOT / "studies" / "tables.py"))["with_tables"]
+    assert [page.name for page, text in PAGES.items() if rewritten(text) != text] == []

@@ -21,6 +21,7 @@ from training import tiny
 from translution import load
 from translution.cli import COMMANDS, main
 from translution.cli import train as train_command
+from translution.comparison.options import Design
 from translution.models.gpt import GPT
 from translution.training import loop
 from translution.training.options import TrainOptions
@@ -233,7 +234,8 @@ def test_every_flag_is_in_the_docs():
     docs = Path(__file__).parents[2] / "docs"
     page = (docs / "commands.md").read_text(encoding="utf-8")
     groups = [getattr(TrainOptions(), field.name) for field in fields(TrainOptions) if field.name != "preset"]
-    groups += [import_module(f"translution.cli.{name}").Options for name in ("evaluate", "predict", "generate")]
+    commands = "evaluate", "predict", "generate", "bench"
+    groups += [Design, *(import_module(f"translution.cli.{name}").Options for name in commands)]
     names = {field.name for group in groups for field in fields(group)} - {"run", "data", "files"}
     assert {name for name in names if f"`--{name.replace('_', '-')}" not in page} == set()
     assert [name for name in COMMANDS if f"`translution {name}" not in page] == []

@@ -26,7 +26,7 @@ def test_stored_text_description():
     assert description.tokenizer.encode("ab a") == [1, 2, 0, 1]
 
 
-@pytest.mark.parametrize("name", ["images-v1", "text-v1"])
+@pytest.mark.parametrize("name", ["images-v1", "text-v1", "masked-v1", "labelled-v1"])
 def test_saving_writes_the_stored_format(tmp_path, name):
     description = load_description(STORED / name)
     save_description(description, tmp_path)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from mixers.listed import able
 from translution import AlphaTranslution, list_mixers, timm_attention
 
 timm = pytest.importorskip("timm")
@@ -18,14 +19,16 @@ def build(mixer="alpha:rank=2", grid=(2, 3), **options):
 
 @pytest.mark.parametrize("mixer", list_mixers())
 def test_every_mixer_trains_inside_timm(mixer):
-    model, x, labels = build(mixer, fix_init=True), torch.randn(4, 3, 8, 12), torch.tensor([0, 1, 0, 1])
+    pooled = {} if mixer in able("class_token") else {"class_token": False, "global_pool": "avg"}
+    model = build(mixer, fix_init=mixer not in ("convs2s", "dgcnn", "fnet", "resmlp"), **pooled)
+    x, labels = torch.randn(4, 3, 8, 12), torch.tensor([0, 1, 0, 1])
     model.set_grad_checkpointing()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(25):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), labels).backward()
         optimizer.step()
-    assert all(parameter.grad.any() for parameter in model.parameters())
+    assert all(parameter.grad.any() for parameter in model.parameters() if parameter.requires_grad)
     assert torch.equal(model(x).argmax(1), labels)
 
 
@@ -49,6 +52,7 @@ def test_what_cannot_be_honoured_is_refused():
     x = torch.randn(1, 3, 8, 12)
     for call, message in (
         (lambda: build(qk_norm=True), "qk_norm=False"),
+        (lambda: build("fnet", fix_init=True), "fix_init=False"),
         (lambda: build("alpha*2"), "must name one"),
         (lambda: build("alpha:rnak=2"), "no option 'rnak'"),
         (lambda: build(grid=3)(x), "passed 7 tokens"),

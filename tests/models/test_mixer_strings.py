@@ -46,7 +46,7 @@ def test_any_text_parses_or_is_a_value_error(text):
 @pytest.mark.parametrize(
     ("mixer", "message"),
     [
-        ("alfa", "unknown mixer 'alfa'; expected one of alpha, attention"),
+        ("alfa", "unknown mixer 'alfa'; expected one of alpha, amlp, attention"),
         ("alpha:rnk=2", "no option 'rnk'; expected one of rank"),
         ("alpha:causal=false", "causal is set by the model"),
         ("alpha:rank=two", "rank=two: expected a whole number"),

@@ -44,7 +44,7 @@ def test_a_saved_model_comes_back_the_same(tmp_path, dtype):
     assert {p.dtype for p in load(folder, dtype=torch.float16).parameters()} == {torch.float16}
 
 
-@pytest.mark.parametrize("name", ["vit", "gpt"])
+@pytest.mark.parametrize("name", ["vit", "gpt", "encoder"])
 def test_version_1_examples_still_give_their_logits(name, tmp_path):
     model, expected = load(EXAMPLES / name), load_file(EXAMPLES / name / "expected.safetensors")
     assert_close(model(expected["input"]), expected["logits"])

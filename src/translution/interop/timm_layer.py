@@ -50,7 +50,10 @@ class TimmMixer(nn.Module):
     @property
     def proj(self) -> Any:
         """timm's name for the output projection, which its `fix_init` rescales."""
-        return self.mixer.out
+        for name in ("out", "down"):
+            if hasattr(self.mixer, name):
+                return getattr(self.mixer, name)
+        raise ValueError(f"{type(self.mixer).__name__} has no output projection to rescale; use fix_init=False")
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
         if is_causal:
