@@ -2,6 +2,7 @@ import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -63,9 +64,16 @@ def test_presets_hold_the_papers_recipes_and_keywords_override_them(arrays, text
 
 
 @pytest.mark.parametrize("preset", ["mnist", "imagenet", "openwebtext"])
-def test_each_preset_takes_a_short_run(preset, arrays, text, tmp_path):
-    data, extra = (text, {"tokenizer": "bytes"}) if preset == "openwebtext" else (arrays, {})
-    result = train(data, tmp_path, preset=preset, steps=2, batch_size=2, quiet=True, **tiny.MODEL, **extra)
+def test_each_preset_takes_a_short_run_on_files_of_its_layout(preset, arrays, tmp_path):
+    data, extra = arrays if preset == "mnist" else tmp_path / "data", {}
+    for split in ("train", "val"):
+        if preset == "imagenet":
+            tiny.write_folders(data / split, names=("n01440764", "n01443537"), each=2)
+        elif preset == "openwebtext":
+            data.mkdir(exist_ok=True)
+            np.arange(49_857, 50_257, dtype="<u2").tofile(data / f"{split}.bin")
+            extra = {"tokenizer": "ids:50257"}  # GPT-2's ids, without its download
+    result = train(data, tmp_path / "run", preset=preset, steps=2, batch_size=2, quiet=True, **tiny.MODEL, **extra)
     assert math.isfinite(result["loss"])
 
 
