@@ -19,7 +19,7 @@ class Hamburger(TokenMixer):
     Training draws the first D afresh for each sample. Evaluation starts from one stored draw, so that it repeats.
     """
 
-    supports = ("class_token", "padding", "left_padding", "smaller", "larger")
+    supports = ("padding", "left_padding", "smaller", "larger")
     wants_positions = True
 
     def __init__(self, dim: int, heads: int, grid: Grid, *, rank: int = 64, updates: int = 6, **host: Any) -> None:
@@ -35,6 +35,8 @@ class Hamburger(TokenMixer):
         nn.init.uniform_(self.start)
 
     def why_not(self, ability: str) -> str:
+        if ability == "class_token":
+            return "no gradient would pass from it to the other tokens; use pool='mean'"
         return "its dictionary is fitted to all tokens at once"
 
     def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...]) -> Tensor:
