@@ -3,6 +3,8 @@
 import json
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -308,6 +310,8 @@ def test_the_benchmark_at_tiny_sizes(device, no_first_use_check, monkeypatch, tm
     monkeypatch.setattr(
         measure, "matmul_step", lambda device, dtype: (lambda: torch.ones(8, 8) @ torch.ones(8, 8), 1024)
     )
+    if version("triton").startswith("3.6."):  # a new process would lack the `device` fixture's mend of the interpreter
+        monkeypatch.setattr(gpu, "ProcessPoolExecutor", lambda processes, context: ThreadPoolExecutor(1))
     first = {"compile": lambda: gpu.compile_all(setup, 1), "broken": fail}
     assert not gpu.run(setup, tmp_path / "figures.json", first)
     parts = json.loads((tmp_path / "figures.json").read_text(encoding="utf-8"))["parts"]
