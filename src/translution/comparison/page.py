@@ -99,7 +99,7 @@ def _curves(results: Record) -> str:
 
 
 def _method(results: Record) -> list[str]:
-    lines = ["With one seed, every mixer sees the same batches in the same order."]
+    lines = ["A seed gives every mixer the same batches in the same order."]
     if results["split"] == "val":
         lines.append(
             "The data has no test split. The figures are from the validation split, which also chose any rate."
