@@ -16,6 +16,7 @@ INLINE void product_block(Left left, Matrix<T> right, Index steps, Index column,
   Vec<T> sums[N][V] = {};
   const T* entries = right.data + column * right.column_stride;
   const T* ahead = right.ahead + column * steps;
+#pragma GCC unroll 2
   for (Index step = 0; step < steps; ++step, entries += right.step_stride, ahead += N) {
     const T* line = left(step);
     Vec<T> vectors[V];

@@ -63,12 +63,13 @@ class SideWorker {
     const Index stride = staging_.line_stride, lanes = panel_.lanes;
     const T* lines[kPanel<T>];
     for (int m = 0; m < lanes; ++m) lines[m] = staging_.lines() + panel_.source[role_][m] * stride;
+    const T* next_lines = lines[lanes - 1] + stride;  // where the next panel starts, if the run goes on
     for (Index k = 0; k < stride; k += kPanel<T>) {
       T* sums = table_grad_.get() + k;
       with_vectors<T>(stride - k, [&](auto vectors) LAMBDA {
         auto left = [&lines, k](Index m) LAMBDA { return lines[m] + k; };
         auto emit = [sums, stride](Index n, int v, Vec<T> sum) LAMBDA { add_to(sums + n * stride + v * kLanes<T>, sum); };
-        product<T, vectors()>(left, {grad, 1, kPanel<T>, grad}, lanes, 0, out_, emit);
+        product<T, vectors()>(left, {grad, 1, kPanel<T>, next_lines}, lanes, 0, out_, emit);
       });
     }
   }
