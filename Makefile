@@ -15,7 +15,7 @@ test: .venv/dev.installed
 	$(BIN)/pytest -m "not slow"
 
 test-slow: .venv/dev.installed
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
