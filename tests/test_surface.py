@@ -1,13 +1,30 @@
-"""The names, arguments and flags that users' programs rely on. Lines may join surface.txt, but none may leave it."""
+"""The names, flags and formats that users' programs rely on. Lines may join surface.txt, but none may leave it."""
 
 import inspect
 from dataclasses import MISSING, fields, is_dataclass
 from importlib import import_module
 from pathlib import Path
 
+import torch
+
 import translution
 from translution.cli import COMMANDS
 from translution.mixers.registry import mixer_defaults
+from translution.models.names import FAMILY_DEFAULTS
+
+FORMATS = [
+    "models.storage",
+    "interop.adapters",
+    "data.description",
+    "training.folder",
+    "training.checkpoint",
+    "comparison.results",
+    "cli.bench",
+]
+MODEL_MEMBERS = ["forward", "attention_maps", "count_parameters", "init_weights", "any_length", "blocks", "config"]
+MIXER_MEMBERS = ["supports", "wants_positions", "wants_class_token", "dim", "heads", "head_dim", "causal", "tokens"]
+OWN_MEMBERS = {"gpt": ["generate", "stream"]}
+INNER_KEYWORDS = ("cache=None", "queries=", "last_only=")  # of `forward`: they serve generation, and may change
 
 
 def signature(name, function):
@@ -27,6 +44,14 @@ def flags(options):
             yield option.name + ("" if option.default is MISSING else f"={option.default}".replace("\n", "\\n"))
 
 
+def members(name, thing, names):
+    for member in names:
+        yield f"{name}.{member}"
+        if inspect.ismethod(method := getattr(thing, member)):
+            lines = signature(f"{name}.{member}", method)
+            yield from (line for line in lines if not any(keyword in line for keyword in INNER_KEYWORDS))
+
+
 def surface():
     for name in translution.__all__:
         yield name
@@ -40,6 +65,17 @@ def surface():
         yield f"mixer {name}"
         yield from (f"mixer {name}: {key}={value}" for key, value in mixer_defaults(name).items())
     yield from (f"model {name}" for name in translution.list_models())
+    for layer in (translution.Translution, translution.AlphaTranslution):
+        yield from members(layer.__name__, layer(4, 2, 3), ["forward", "attention_weights"])
+    yield from members("TokenMixer", translution.TokenMixer(4, 2, 3), ["forward", "mix", *MIXER_MEMBERS])
+    for family, defaults in FAMILY_DEFAULTS.items():
+        yield from (f"{family}: {key}={value}" for key, value in defaults.items())
+        with torch.device("meta"):
+            model = translution.create_model(f"{family}-a", depth=1)
+        yield from members(family, model, MODEL_MEMBERS + OWN_MEMBERS.get(family, []))
+    for name in FORMATS:
+        module = import_module(f"translution.{name}")
+        yield f"format {module.FORMAT}: version {module.VERSION}"
 
 
 def test_the_public_surface_is_the_pinned_one():

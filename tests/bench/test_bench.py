@@ -23,10 +23,11 @@ def small_matmul(monkeypatch):
 
 
 def test_own_case_prints_and_saves(tmp_path, capsys):
-    flags = "--mixer alpha:rank=2 --grid 2 3 --class-token --dim 8 --heads 2 --seconds 0"
+    flags = "--mixer alpha:rank=2 --grid 2x3 --class-token --dim 8 --heads 2 --seconds 0"
     assert main(["bench", *flags.split(), "--out", str(tmp_path / "figures.json")]) == 0
     figures = json.loads((tmp_path / "figures.json").read_text())
     (row,) = figures["suites"]["own"]
+    assert (figures["format"], figures["version"]) == ("translution-bench", 1)
     assert figures["machine"]["torch"] == torch.__version__
     assert row["backend"] == "native" and row["error"] < 1e-5 and "gather_seconds" in row
     assert "2 × 3 + class, batch 8, dim 8" in capsys.readouterr().out
@@ -95,7 +96,7 @@ def test_scaling_draws_every_mixer_until_it_is_too_large(tmp_path, monkeypatch, 
     monkeypatch.setattr(measure, "median_seconds", lambda steps, device, budget: {"layer": 0.01})
     monkeypatch.setattr(measure, "peak_bytes", lambda step, device: step() and 10**6)
     monkeypatch.setattr(scaling, "HEAVIEST", 150_000)
-    flags = f"--suite scaling --tokens 32 4 --dim 16 --heads 2 --batch-size 2 --dtype {dtype}".split()
+    flags = f"--suite scaling --tokens 32 4 --dim 16 --heads 2 --batch-size 2 --precision {dtype}".split()
     assert main(["bench", *flags, "--plot", str(tmp_path / "a.png"), "--out", str(tmp_path / "a.json")]) == 0
     ran = [(row["mixer"], row["tokens"]) for row in json.loads((tmp_path / "a.json").read_text())["suites"]["scaling"]]
     assert {(mixer, 4) for mixer in list_mixers()} < set(ran)

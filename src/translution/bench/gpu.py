@@ -24,7 +24,8 @@ import torch
 from translution.bench import measure, sweep, targets
 from translution.bench.targets import Figures, Setup
 
-FORMAT = 1
+FORMAT = "translution-gpu"
+VERSION = 1
 TEST_SECONDS = 200
 LAST_START = 400  # seconds after which no further part of the sweep starts, so that the run ends within eight minutes
 
@@ -53,7 +54,7 @@ def compile_all(setup: Setup, processes: int) -> Figures:
 def run(setup: Setup, out: Path, first: dict[str, Callable[[], Figures]]) -> bool:
     """Runs the `first` parts, the targets and the sweep, and says if none failed. A missed target is no failure."""
     machine = measure.machine(setup.device) | {"triton": version("triton"), "dtype": str(setup.dtype)}
-    report: dict[str, Any] = {"format": FORMAT, "machine": machine, "parts": {}}
+    report: dict[str, Any] = {"format": FORMAT, "version": VERSION, "machine": machine, "parts": {}}
     parts = first | {name: partial(target, setup) for name, target in targets.TARGETS.items()}
     optional = {
         f"sweep: {case.mixer}, {case.label}, {tile}": partial(sweep.time_tile, setup, case, tile)

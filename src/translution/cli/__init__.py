@@ -15,7 +15,7 @@ from translution.report.text import printable
 
 # name: (module, summary)
 COMMANDS = {
-    "demo": ("demo", "Train two small models on moving digits, and draw the result."),
+    "demo": ("demo", "Train small models on moving digits, and draw the result."),
     "train": ("train", "Train a model on images, volumes or text."),
     "evaluate": ("evaluate", "Score a run on a split of some data."),
     "predict": ("predict", "Classify images, volumes or texts with a run."),

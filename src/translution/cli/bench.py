@@ -1,14 +1,17 @@
 """`translution bench`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from translution.bench import table
 from translution.bench.cases import SUITES, Case
+from translution.cli import parsing
 
-FORMAT_VERSION = 1
+FORMAT = "translution-bench"
+VERSION = 1
 
 Suite = Literal["layers", "shapes", "long", "options", "decoding", "scaling"]
 
@@ -22,7 +25,7 @@ class Options:
     mixer: str | None = None
     """Run one case of your own instead: this mixer, on the input that the next flags describe."""
     grid: tuple[int, ...] = (7, 7)
-    """The input's shape."""
+    """The input's shape, such as 160 for a sequence or 14x14 for an image's patches."""
     batch_size: int = 8
     dim: int = 192
     heads: int = 3
@@ -30,18 +33,22 @@ class Options:
     class_token: bool = False
     mixers: tuple[str, ...] = ()
     """For the scaling suite, which also takes the batch size, dim, heads and causal. Unset: every mixer."""
-    tokens: tuple[int, ...] = (64, 128, 256, 512, 1024, 2048, 4096)
+    tokens: Sequence[int] = (64, 128, 256, 512, 1024, 2048, 4096)
     """The lengths of the scaling suite."""
     plot: Path = Path("scaling.png")
     """Where the scaling suite draws its picture."""
     backend: Literal["auto", "torch", "native", "triton"] = "auto"
     device: str = "cpu"
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """The layers' precision. Anything but float32 runs under autocast."""
     seconds: float = 3.0
     """About how long to time each case."""
     out: Path | None = None
     """Also write the figures to this JSON file."""
+
+
+def parse(args: Sequence[str]) -> Options:
+    return parsing.parse(Options, "bench", args, sizes=True)
 
 
 def _own_case(options: Options, mixer: str) -> Case:
@@ -57,7 +64,7 @@ def _check(options: Options) -> None:
         given = _own_case(usual, "")._replace(grid=given.grid, class_token=given.class_token)
     if options.mixer is None and given != _own_case(usual, ""):
         raise ValueError("the flags that describe an input need --mixer, such as --mixer alpha")
-    if not scaling and (options.mixers, options.tokens, options.plot) != (usual.mixers, usual.tokens, usual.plot):
+    if not scaling and (options.mixers, (*options.tokens,), options.plot) != (usual.mixers, usual.tokens, usual.plot):
         raise ValueError("--mixers, --tokens and --plot need --suite scaling; --mixer runs one case of your own")
     if not options.tokens:
         raise ValueError("--tokens needs at least one length")
@@ -77,7 +84,8 @@ def _run_scaling(options: Options, settings: dict[str, Any]) -> list[Any]:
     cases = [_own_case(options, mixer)._replace(grid=(min(options.tokens),)) for mixer in mixers]
     for case in cases:
         scaling.build(case, "meta")  # a mistake in any is named before all timing
-    title = f"one {'causal ' * options.causal}mixer at batch {options.batch_size}, dim {options.dim}, {options.dtype}"
+    kind = "causal mixer" if options.causal else "mixer"
+    title = f"one {kind} at batch {options.batch_size}, dim {options.dim}, {options.precision}"
     print(f"\nscaling: {title}\n")
     rows = table.print_table(table.SCALING_COLUMNS, scaling.run_scaling(cases, options.tokens, **settings))
     draw_scaling(rows, options.plot, title.capitalize())
@@ -95,8 +103,8 @@ def run(options: Options) -> None:
     from translution.training.world import choose_device
 
     checks.whole("--batch-size", options.batch_size)
-    device, dtype = choose_device(options.device), getattr(torch, options.dtype)
-    about = {**measure.machine(device), "dtype": options.dtype}
+    device, dtype = choose_device(options.device), getattr(torch, options.precision)
+    about = {**measure.machine(device), "precision": options.precision}
     print(", ".join(f"{name}: {value}" for name, value in about.items()))
     suites = SUITES if options.mixer is None else {"own": [_own_case(options, options.mixer)]}
     results: dict[str, Any] = {}
@@ -118,5 +126,5 @@ def run(options: Options) -> None:
             [first._replace(width=max(len(c.mixer) for c in suites[suite])), *others], rows
         )
     if options.out is not None:
-        figures = {"format_version": FORMAT_VERSION, "machine": about, "suites": results}
+        figures = {"format": FORMAT, "version": VERSION, "machine": about, "suites": results}
         options.out.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")

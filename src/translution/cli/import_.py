@@ -11,7 +11,7 @@ import tyro
 
 # What the authors' scripts fix.
 HEAD_DIM, IMAGE_SIZE, GPT2_VOCAB = 64, 224, 50257
-MEAN, STD, CENTRE_CROP = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224 / 256
+MEAN, STD, CENTER_CROP = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224 / 256
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _describe_images(config: Any, options: Options) -> tuple[Any, str]:
         channels=config.channels,
         mean=MEAN if colour else (0.0,) * config.channels,
         std=STD if colour else (1.0,) * config.channels,
-        centre_crop=CENTRE_CROP if colour else 1.0,
+        center_crop=CENTER_CROP if colour else 1.0,
     )
     size = " × ".join(map(str, config.image_size))
     scaling = "ImageNet's centre crop and normalisation" if colour else "values from 0 to 1"

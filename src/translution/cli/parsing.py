@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
@@ -47,7 +47,7 @@ def _unboxed(box: str) -> str:
 
 
 def _size_rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[tuple[int, ...]] | None:
-    if info.type != tuple[int, ...]:
+    if (get_origin(info.type), get_args(info.type)) != (tuple, (int, ...)):
         return None
     return PrimitiveConstructorSpec(
         nargs=1,

@@ -42,13 +42,13 @@ class ImageDescription:
     std: tuple[float, ...]
     white: float = 255.0
     canvas: Canvas | None = None
-    centre_crop: float = 1.0
+    center_crop: float = 1.0
     layout: str | None = None
     skip_bad: bool = False
     cut: Cut = Cut()
 
     def __post_init__(self) -> None:
-        DataOptions(image_size=self.image_size, canvas=self.canvas, centre_crop=self.centre_crop, layout=self.layout)
+        DataOptions(image_size=self.image_size, canvas=self.canvas, center_crop=self.center_crop, layout=self.layout)
         if math.prod(self.image_size) * self.channels > MAX_EXAMPLE_VALUES:
             raise ValueError(
                 f"image_size {self.image_size} is past the limit of {MAX_EXAMPLE_VALUES:,} values an image"

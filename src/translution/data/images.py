@@ -90,7 +90,7 @@ def describe_images(source: Source, options: DataOptions) -> ImageDescription:
         std=(1.0,) * channels,
         white=1.0 if 0.1 < peak <= 1 or peak == 0 else 255.0 if 128 <= peak <= 255 else _rounded(peak),
         canvas=options.canvas,
-        centre_crop=options.centre_crop,
+        center_crop=options.center_crop,
         layout=options.layout,
         skip_bad=options.skip_bad,
     )

@@ -30,7 +30,7 @@ Split = ImageSplit | TextSplit | LabelledSplit
 _DEFAULTS = DataOptions()
 _OTHER_DATA = "is not the data that the run's validation split was cut from"
 _ONLY_FOR = {
-    **dict.fromkeys(("image_size", "channels", "canvas", "centre_crop", "layout"), ("images",)),
+    **dict.fromkeys(("image_size", "channels", "canvas", "center_crop", "layout"), ("images",)),
     **dict.fromkeys(("tokenizer", "context"), ("text", "masked", "labelled")),
     **dict.fromkeys(vars(TableOptions()), ("labelled",)),
 }

@@ -56,7 +56,7 @@ class DataOptions(TableOptions):
     """1 for grey or 3 for colour. Default: the data's own."""
     canvas: Canvas | None = None
     """Put each image on a larger black canvas: in the centre (static) or anywhere (dynamic)."""
-    centre_crop: float = 1.0
+    center_crop: float = 1.0
     """The fraction of each side kept when there is no random crop. ImageNet recipes use 0.875."""
     layout: str | None = None
     """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW. Default: told from the shape."""
@@ -83,8 +83,8 @@ class DataOptions(TableOptions):
             raise ValueError(f"channels must be positive, got {self.channels}")
         if self.canvas not in (None, "static", "dynamic"):
             raise ValueError(f"canvas must be 'static' or 'dynamic', got {self.canvas!r}")
-        if not 0 < self.centre_crop <= 1:
-            raise ValueError(f"centre_crop must be above 0 and at most 1, got {self.centre_crop}")
+        if not 0 < self.center_crop <= 1:
+            raise ValueError(f"center_crop must be above 0 and at most 1, got {self.center_crop}")
         if self.layout not in (None, *LAYOUTS):
             raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, got {self.layout!r}")
         if not 1 <= self.context <= MAX_CONTEXT:

@@ -51,7 +51,7 @@ def resized(example: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 def fitted(example: np.ndarray, description: ImageDescription) -> np.ndarray:
     size = description.object_size
-    return resized(example[centre_box(example.shape[:-1], size, description.centre_crop)], size)
+    return resized(example[centre_box(example.shape[:-1], size, description.center_crop)], size)
 
 
 def normalised(

@@ -18,7 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "image_size": (224,),
         "patch_size": (56,),
         "channels": 3,
-        "centre_crop": 0.875,
+        "center_crop": 0.875,
     },
     "openwebtext": {
         **_PAPER,
