@@ -1,21 +1,35 @@
-"""Rewrites the docs' tables of results from the files in figures/.
+"""Rewrites the docs' tables and pictures of results from the files in figures/.
 
     python studies/tables.py [COMPARISON...]
 
-Each folder of `translution compare` that is given is first copied to figures/, under the folder's name.
+Each folder of `translution compare` that is given is first copied to figures/, under the folder's name. A page asks
+for a table with `<!-- figures: NAME -->` or `<!-- figures: NAME VIEW -->`, and for a picture by showing `NAME.svg`.
 """
 
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from translution.comparison.results import RESULTS, read_results
-from translution.comparison.table import cells
+from translution.comparison.charts import Series, chart, short
+from translution.comparison.results import RESULTS, Record, read_results, summary, training_seconds
+from translution.comparison.table import cells, quality_title
 from translution.report.text import markdown_table
 
-HERE = Path(__file__).parent
-TABLE = re.compile(r"(<!-- figures: ([\w-]+) -->\n)(?:\|.*\n)*")
+HERE = Path(__file__).resolve().parent
+PAGES = [HERE.parent / "README.md", *sorted(HERE.parent.glob("docs/*.md"))]
+TABLE = re.compile(r"(<!-- figures: ([\w-]+)(?: (\w+))? -->\n)(?:\|.*\n)*")
+PICTURE = re.compile(r"\]\(([\w-]+)\.svg\)")
+STYLE = (
+    "text{font:11px sans-serif;fill:currentColor}circle{fill:currentColor}"
+    "path{stroke:currentColor;stroke-width:1.5}.grid{stroke:#ddd;stroke-width:1}"
+)
+
+# Test accuracy in arXiv 2510.10060, for vit-a: static to static, dynamic to dynamic, and static to dynamic.
+PUBLISHED = {"attention": (98.48, 92.64, 18.18), "alpha": (98.48, 97.31, 34.90), "translution": (98.60, 97.35, 36.40)}
+
+Lines = list[list[str]]
 
 
 def keep(comparison: Path) -> None:
@@ -26,23 +40,65 @@ def keep(comparison: Path) -> None:
     (HERE / "figures" / f"{comparison.resolve().name}.json").write_text(text, encoding="utf-8")
 
 
-def table(name: str) -> str:
-    """The table that `compare` prints, for the entries that have finished, with their epochs."""
+def finished(name: str) -> Record:
     results = read_results(HERE / "figures" / f"{name}.json")
-    results["entries"] = [entry for entry in results["entries"] if entry["status"] == "done"]
+    return results | {"entries": [entry for entry in results["entries"] if entry["status"] == "done"]}
+
+
+def whole(results: Record) -> Lines:
+    """The table that `compare` prints, with each entry's epochs."""
     titles, rows = cells(results)
     lines = [titles, *([cell.text for cell in row] for row in rows)]
     epochs = ["epochs", *(f"{entry['epochs']:.2g}" for entry in results["entries"])]
     place = titles.index("steps")
-    return markdown_table([[*line[:place], n, *line[place:]] for line, n in zip(lines, epochs, strict=True)], left=1)
+    return [[*line[:place], n, *line[place:]] for line, n in zip(lines, epochs, strict=True)]
 
 
-def with_tables(page: str) -> str:
-    return TABLE.sub(lambda match: match[1] + table(match[2]), page)
+def paper(results: Record) -> Lines:
+    """The MNIST study in the paper's layout, with the published figures in brackets."""
+    entries = {entry["name"]: entry for entry in results["entries"]}
+    columns = [("static", "test"), ("dynamic", "test"), ("static", "moved")]
+
+    def cell(model: str, column: int) -> str:
+        canvas, split = columns[column]
+        found = (entry := entries.get(f"{model}, {canvas}")) and summary(entry, split, "accuracy")
+        published = f" ({PUBLISHED[model][column]:.2f})" if model in PUBLISHED else ""
+        return f"{100 * found[0]:.2f}{published}" if found else ""
+
+    models = dict.fromkeys(name.rpartition(", ")[0] for name in entries)
+    titles = ["model", "static → static", "dynamic → dynamic", "static → dynamic"]
+    return [titles, *([model, *(cell(model, column) for column in range(3))] for model in models)]
+
+
+def picture(results: Record) -> str:
+    """Each entry's score against the time that its training took."""
+    dots = []
+    for number, entry in enumerate(results["entries"]):
+        score, seconds = summary(entry, results["split"], results["metric"]), training_seconds(entry)
+        if score and seconds:
+            dots.append(Series(number, entry["name"], [(seconds, score[0])], score[1]))
+    show = (lambda y: f"{100 * y:.4g}%") if results["metric"] == "accuracy" else short
+    opening, _, marks = chart(dots, "seconds a run", quality_title(results), log_x=True, show_y=show).partition(">")
+    backdrop = f'<style>{STYLE}</style><rect width="100%" height="100%" fill="white"/>'
+    return f'{opening} xmlns="http://www.w3.org/2000/svg" width="700" color="black">{backdrop}{marks}\n'
+
+
+def generated() -> Iterator[tuple[Path, str]]:
+    """Every page and picture, with the text that the stored figures give it."""
+
+    def table(match: re.Match[str]) -> str:
+        view = {None: whole, "paper": paper}[match[3]]
+        return match[1] + markdown_table(view(finished(match[2])), left=1)
+
+    for path in PAGES:
+        page = path.read_text(encoding="utf-8")
+        yield path, TABLE.sub(table, page)
+        for name in PICTURE.findall(page):
+            yield path.with_name(f"{name}.svg"), picture(finished(name))
 
 
 if __name__ == "__main__":
     for folder in sys.argv[1:]:
         keep(Path(folder))
-    for path in (HERE.parent / "docs").glob("*.md"):
-        path.write_text(with_tables(path.read_text(encoding="utf-8")), encoding="utf-8")
+    for path, text in generated():
+        path.write_text(text, encoding="utf-8")

@@ -59,6 +59,7 @@ def test_links_lead_somewhere():
             assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
 
 
-def test_the_tables_of_results_are_those_of_the_stored_figures():
-    rewritten = runpy.run_path(str(ROOT / "studies" / "tables.py"))["with_tables"]
-    assert [page.name for page, text in PAGES.items() if rewritten(text) != text] == []
+def test_the_tables_and_pictures_of_results_are_those_of_the_stored_figures():
+    generated = dict(runpy.run_path(str(ROOT / "studies" / "tables.py"))["generated"]())
+    assert generated.keys() >= PAGES.keys()
+    assert [path.name for path, text in generated.items() if path.read_text(encoding="utf-8") != text] == []
