@@ -70,13 +70,19 @@ def paper(results: Record) -> Lines:
     return [titles, *([model, *(cell(model, column) for column in range(3))] for model in models)]
 
 
+def label(entry: Record) -> str:
+    """A matched entry goes by what it was given, which is shorter than its name."""
+    given = {"time": f"{entry['steps']:,} steps", "parameters": f"dim {entry['dim']}"}.get(entry["options"]["match"])
+    return f"{entry['mixer']}, {given}" if given else entry["name"]
+
+
 def picture(results: Record) -> str:
     """Each entry's score against the time that its training took."""
     dots = []
     for number, entry in enumerate(results["entries"]):
         score, seconds = summary(entry, results["split"], results["metric"]), training_seconds(entry)
         if score and seconds:
-            dots.append(Series(number, entry["name"], [(seconds, score[0])], score[1]))
+            dots.append(Series(number, label(entry), [(seconds, score[0])], score[1]))
     show = (lambda y: f"{100 * y:.4g}%") if results["metric"] == "accuracy" else short
     opening, _, marks = chart(dots, "seconds a run", quality_title(results), log_x=True, show_y=show).partition(">")
     backdrop = f'<style>{STYLE}</style><rect width="100%" height="100%" fill="white"/>'
