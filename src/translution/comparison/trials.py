@@ -52,7 +52,8 @@ def run_trials(
 
     for seed in range(recipe.seed + len(record["runs"]), recipe.seed + design.seeds):
         folder, metrics = train(record["rate"], seed, steps)
-        run = {"seed": seed, "folder": folder, "seconds": read_run(out / folder)["seconds"], "val": metrics}
+        times = {name: read_run(out / folder).get(name) for name in ("seconds", "cpu_seconds")}
+        run = {"seed": seed, "folder": folder, **times, "val": metrics}
         record["runs"].append(run | _final_scores(out / folder, plan, world))
         record["curves"] = record.get("curves") or _curves(read_log(out / folder))
         yield

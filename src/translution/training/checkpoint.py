@@ -1,12 +1,14 @@
-"""Checkpoints: one file with the weights, AdamW's moments and the step, always whole and never sharded.
+"""Checkpoints: one file with the weights, the optimiser's moments and the step, always whole and never sharded.
 
 Batches, dropout and the rate are functions of the seed and the step, so nothing else is needed to resume. The file has
 its own copy of the weights, because it and model.safetensors cannot be replaced in one step.
 """
 
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,11 @@ from translution.models.base import Model
 from translution.models.storage import save_state
 from translution.training.folder import CHECKPOINT, RUN, VERSION, check_version, replacing
 from translution.training.parallel import fill, gather
+from translution.training.stopwatch import Stopwatch
 from translution.training.world import World
 
 FORMAT = "translution-checkpoint"
-MOMENTS = ("exp_avg", "exp_avg_sq")
+ADAMW_MOMENTS, MUON_MOMENTS = ("exp_avg", "exp_avg_sq"), ("momentum",)
 
 
 def save_weights(model: Model, folder: Path, world: World) -> dict[str, torch.Tensor]:
@@ -34,12 +37,14 @@ def save_weights(model: Model, folder: Path, world: World) -> dict[str, torch.Te
 
 
 def save_checkpoint(
-    model: Model, optimizer: torch.optim.Optimizer, folder: Path, world: World, *, step: int, seconds: float
+    model: Model, optimizer: torch.optim.Optimizer, folder: Path, world: World, *, step: int, clock: Stopwatch
 ) -> None:
     tensors = {f"weight.{name}": weight for name, weight in save_weights(model, folder, world).items()}
-    states = {name: optimizer.state[p] for name, p in model.named_parameters() if optimizer.state.get(p)}
-    tensors |= gather({f"{key}.{name}": state[key] for name, state in states.items() for key in MOMENTS}, world)
-    header = {"format": FORMAT, "version": str(VERSION), "step": str(step), "seconds": repr(seconds)}
+    for name, parameter in model.named_parameters():
+        state = optimizer.state.get(parameter, {})
+        tensors |= gather({f"{key}.{name}": state[key] for key in ADAMW_MOMENTS + MUON_MOMENTS if key in state}, world)
+    header = {"format": FORMAT, "version": str(VERSION), "step": str(step)}
+    header |= {name: repr(value) for name, value in asdict(clock).items()}
     with world.together():
         if world.first:
             with replacing(folder / CHECKPOINT) as path:
@@ -50,14 +55,15 @@ def save_checkpoint(
                 shutil.copymode(folder / RUN, path)  # safetensors ignores the umask
 
 
-def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path) -> tuple[int, float]:
-    """Restores the model and the optimiser, however they are sharded. Returns the steps done and their seconds."""
+def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path) -> tuple[int, Stopwatch]:
+    """Restores the model and the optimiser, however they are sharded. Returns the steps done and their time."""
     path = folder / CHECKPOINT
     with _opened(path) as file:
         header, keys = file.metadata(), set(file.keys())
     check_version(path, header, FORMAT)
     try:
         step, seconds = int(header["step"]), float(header["seconds"])
+        clock = Stopwatch(seconds, float(header.get("cpu_seconds", math.nan)))
     except (KeyError, ValueError) as error:
         raise ValueError(f"{path} is damaged: expected a step and seconds in its header, got {header}") from error
 
@@ -69,11 +75,12 @@ def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
 
     for name, parameter in model.named_parameters():
         restore(parameter, f"weight.{name}")
-        if f"{MOMENTS[0]}.{name}" in keys:
-            state = {key: restore(torch.empty_like(parameter), f"{key}.{name}") for key in MOMENTS}
-            where = parameter.device if optimizer.defaults["fused"] else "cpu"
-            optimizer.state[parameter] = {"step": torch.tensor(step, dtype=torch.float32, device=where), **state}
-    return step, seconds
+        for moments in (ADAMW_MOMENTS, MUON_MOMENTS):
+            if f"{moments[0]}.{name}" in keys:
+                state = {key: restore(torch.empty_like(parameter), f"{key}.{name}") for key in moments}
+                where = parameter.device if optimizer.defaults["fused"] else "cpu"
+                optimizer.state[parameter] = {"step": torch.tensor(step, dtype=torch.float32, device=where), **state}
+    return step, clock
 
 
 @contextmanager

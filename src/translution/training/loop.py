@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
@@ -31,6 +30,7 @@ from translution.training.presets import from_keywords
 from translution.training.progress import Progress, tensorboard_writer
 from translution.training.signals import Interrupted, StopRequest
 from translution.training.step import compute_gradient, make_optimizer, rate, seed_dropout, update
+from translution.training.stopwatch import Stopwatch
 from translution.training.world import World, join
 
 
@@ -71,16 +71,16 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
             if world.first:
                 stack.enter_context(folder.locked(out))
                 _claim(out, plan, record)
-        start, seconds = load_checkpoint(model, optimizer, out) if resuming else (0, 0.0)
+        start, clock = load_checkpoint(model, optimizer, out) if resuming else (0, Stopwatch())
         if resuming:
             _say(f"resuming after step {start:,}", execution, world)
 
         stop = stack.enter_context(StopRequest())
-        metrics, seconds = _run_steps(plan, model, optimizer, out, world, stop, start=start, seconds=seconds)
+        metrics = _run_steps(plan, model, optimizer, out, world, stop, start=start, clock=clock)
         save_weights(model, out, world)
         with world.together():
             if world.first:
-                folder.write_run(out, record | {"seconds": round(seconds, 4), "result": metrics})
+                folder.write_run(out, record | clock.totals() | {"result": metrics})
                 (out / folder.CHECKPOINT).unlink(missing_ok=True)
         if stop:
             raise Interrupted(f"stopped after the last step; the finished run is in {out}", stop.number)
@@ -96,9 +96,9 @@ def _run_steps(
     stop: StopRequest,
     *,
     start: int,
-    seconds: float,
-) -> tuple[dict[str, Any], float]:
-    """Takes the remaining steps. Returns the last validation metrics, and the seconds that all steps have taken."""
+    clock: Stopwatch,
+) -> dict[str, Any]:
+    """Takes the remaining steps, which `clock` times. Returns the last validation metrics."""
     recipe, execution = plan.options.recipe, plan.options.execution
     module = replicate(model.train(), execution, world)
     rows, pin = world.share(plan.batch_size), world.device.type == "cuda"
@@ -107,7 +107,7 @@ def _run_steps(
 
     def checkpoint() -> None:
         nonlocal saved
-        save_checkpoint(model, optimizer, out, world, step=step, seconds=seconds)
+        save_checkpoint(model, optimizer, out, world, step=step, clock=clock)
         saved = step
 
     def stop_if_asked() -> None:
@@ -138,17 +138,16 @@ def _run_steps(
             if step == plan.steps or (step > 0 and step % plan.eval_every == 0):
                 metrics = read(_validate, plan, model, world, stop_if_asked)
                 require_finite("validation loss", metrics["loss"])
-                progress.validated(step, metrics, seconds=seconds)
+                progress.validated(step, metrics, seconds=clock.seconds)
                 if step == plan.steps:
-                    return metrics, seconds
+                    return metrics
 
-            began = time.perf_counter()
-            inputs, targets = read(next, batches)
-            seed_dropout(recipe.seed, step, world.rank)
-            loss, norm = compute_gradient(
-                module, inputs, targets, world, pieces=execution.accumulate, precision=recipe.precision
-            )
-            seconds += time.perf_counter() - began
+            with clock.running():
+                inputs, targets = read(next, batches)
+                seed_dropout(recipe.seed, step, world.rank)
+                loss, norm = compute_gradient(
+                    module, inputs, targets, world, pieces=execution.accumulate, precision=recipe.precision
+                )
 
             # Weights are saved between their gradient and their update, when they are known to give a finite loss.
             require_finite("loss", loss)
@@ -157,12 +156,11 @@ def _run_steps(
             if step > saved and step % execution.checkpoint_every == 0:
                 checkpoint()
 
-            began = time.perf_counter()
             lr = rate(step, plan.steps, recipe)
-            update(model, optimizer, lr=lr, norm=norm, clip=recipe.clip)
+            with clock.running():
+                update(model, optimizer, lr=lr, norm=norm, clip=recipe.clip)
             step += 1
-            seconds += time.perf_counter() - began
-            progress.trained(step, loss=loss, lr=lr, grad_norm=norm, seconds=seconds)
+            progress.trained(step, loss=loss, lr=lr, grad_norm=norm, seconds=clock.seconds)
 
 
 def _validate(plan: Plan, model: Model, world: World, between: Callable[[], None]) -> dict[str, Any]:
@@ -210,6 +208,7 @@ def _new_record(plan: Plan, model: Model) -> dict[str, Any]:
         "parameters": model.count_parameters(),
         "versions": {"translution": __version__, "torch": str(torch.__version__)},
         "seconds": None,
+        "cpu_seconds": None,
         "result": None,
     }
 

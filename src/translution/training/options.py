@@ -73,12 +73,14 @@ class Recipe:
     """Examples that count as one epoch. Unset: the whole training split."""
     batch_size: int | None = None
     """Examples a step, over all processes and accumulated pieces. Unset: 64 images, 32 texts or 16 windows."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon updates the blocks' matrices, and tables row by row, with Muon; and all else with AdamW."""
     lr: float = 1e-3
-    """AdamW's peak learning rate. A cosine takes it towards zero."""
+    """The peak learning rate. A cosine takes it towards zero."""
     warmup: float = 0.05
     """Share of the steps over which the rate first rises."""
     weight_decay: float = 0.05
-    """AdamW's decay, on matrices and tables."""
+    """Decoupled weight decay, on matrices and tables."""
     clip: float = 1.0
     """Largest norm of the gradient. 0 turns clipping off."""
     precision: Precision = "float32"

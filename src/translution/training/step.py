@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from translution.data.text import IGNORED
+from translution.models.base import Model
 from translution.training.feeding import logits_and_targets
+from translution.training.muon import Muon, hidden_matrices
 from translution.training.options import Recipe
 from translution.training.parallel import deferred_sync, whole
 from translution.training.world import World
@@ -20,12 +22,15 @@ class Gradient(NamedTuple):
     norm: float
 
 
-def make_optimizer(model: nn.Module, recipe: Recipe, device: torch.device) -> torch.optim.AdamW:
-    """AdamW. Fused, it makes one pass over memory and no temporary the size of a table."""
+def make_optimizer(model: Model, recipe: Recipe, device: torch.device) -> torch.optim.AdamW:
+    """AdamW or Muon. Fused, AdamW makes one pass over memory and no temporary the size of a table."""
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
     groups = [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=recipe.lr, fused=device.type in ("cpu", "cuda", "mps", "xpu") or None)
+    fused = device.type in ("cpu", "cuda", "mps", "xpu") or None
+    if recipe.optimizer == "muon":
+        return Muon(groups, hidden_matrices(model), lr=recipe.lr, fused=fused)
+    return torch.optim.AdamW(groups, lr=recipe.lr, fused=fused)
 
 
 def rate(step: int, steps: int, recipe: Recipe) -> float:
