@@ -8,18 +8,9 @@
 #include "softmax.h"
 #include "system.h"
 #include "transpose.h"
+#include "view.h"
 
-// (batch, heads, tokens, last axis), with the last axis contiguous. ops/dense.py mirrors these structs.
-struct View {
-  void* data;
-  Index strides[3];
-
-  template <class T = float>
-  T* line(Index b, Index h, Index token) const {
-    return static_cast<T*>(data) + b * strides[0] + h * strides[1] + token * strides[2];
-  }
-};
-
+// ops/dense.py mirrors this struct.
 struct DenseCall {
   Index batch, heads, queries, keys, head_dim, threads;
   double scale;
@@ -88,16 +79,10 @@ class DenseWorker {
     pack(to_pack, 0, call_.keys, packed_.get());
   }
 
-  void pack(const View& view, Index first, Index count, float* to) const {
-    for (Index i = 0; i < count; ++i, to += width_) {
-      std::fill(std::copy_n(line(view, first + i), call_.head_dim, to), to + width_, 0.f);
-    }
-  }
+  void pack(const View& view, Index first, Index count, float* to) const { view.pack(b_, h_, first, count, call_.head_dim, to); }
 
   void unpack(const float* from, Index first, Index count, const View& view, float scale) const {
-    for (Index i = 0; i < count; ++i, from += width_) {
-      std::transform(from, from + call_.head_dim, line(view, first + i), [scale](float x) { return x * scale; });
-    }
+    view.unpack(b_, h_, first, count, call_.head_dim, from, scale);
   }
 
   // One past the last key that any of these queries uses. A causal layer skips the rest.
@@ -111,23 +96,6 @@ class DenseWorker {
       used = end;
     }
     return used;
-  }
-
-  // out[column][lane] = Σ_step left[step][lane] · right[step][column]. `left` and `out` have lines `stride` apart.
-  template <bool kAdd>
-  static void multiply(const float* left, Index stride, Index lanes, const float* right, Index step_stride,
-                       Index column_stride, Index steps, Index columns, float* out) {
-    for (Index lane = 0, taken; lane < lanes; lane += taken) {
-      taken = round_up(lanes - lane, L) == 4 * L ? 2 * L : std::min<Index>(lanes - lane, kPanel<float>);
-      with_vectors<float>(taken, [&](auto vectors) LAMBDA {
-        auto lines = [=](Index step) LAMBDA { return left + step * stride + lane; };
-        auto emit = [=](Index column, int v, Vec<float> sum) LAMBDA {
-          float* to = out + column * stride + lane + v * L;
-          kAdd ? add_to(to, sum) : store(to, sum);
-        };
-        product<float, vectors()>(lines, {right, step_stride, column_stride, right}, steps, 0, columns, emit);
-      });
-    }
   }
 
   // scores = view's lines · turnedᵀ

@@ -1,9 +1,11 @@
 // The C interface. This file is compiled into one library per instruction set, and knows nothing of Python or PyTorch.
+#include "attention.h"
 #include "decoding.h"
 #include "dense.h"
 #include "primitives.h"
 #include "schedule.h"
 #include "step.h"
+#include "window.h"
 
 enum Status { kDone, kInvalid, kOutOfResources };
 
@@ -39,6 +41,13 @@ EXPORT int dense(const DenseCall* call) {
 }
 
 EXPORT int step(const StepCall* call) { return call->valid() ? guarded([=] { run_step(*call); }) : kInvalid; }
+
+EXPORT int attention(const AttentionCall* call) { return call->valid() ? guarded([=] { run_attention(*call); }) : kInvalid; }
+
+EXPORT int window(const WindowCall* call, int bytes) {
+  if (!call->valid() || (bytes != 4 && bytes != 8)) return kInvalid;
+  return guarded([=] { bytes == 4 ? run_window<float>(*call) : run_window<double>(*call); });
+}
 
 // The widest instruction set that this processor runs: 0 for the baseline, 1 for AVX2, 2 for AVX-512.
 EXPORT int processor_level() {

@@ -51,3 +51,27 @@ INLINE void with_vectors(Index lanes, Body body) {
   else if (lanes > kLanes<T>) body(std::integral_constant<int, 2>{});
   else body(std::integral_constant<int, 1>{});
 }
+
+// How many of the remaining lanes the next product takes. Four vectors go as two and two, since one alone is slow.
+template <class T>
+INLINE Index next_panel(Index lanes) {
+  if (round_up(lanes, kLanes<T>) == 4 * kLanes<T>) return 2 * kLanes<T>;
+  return lanes < kPanel<T> ? lanes : kPanel<T>;
+}
+
+// out[column][lane] = Σ_step left[step][lane] · right[step][column]. `left` and `out` have lines `stride` apart.
+template <bool kAdd>
+void multiply(const float* left, Index stride, Index lanes, const float* right, Index step_stride, Index column_stride,
+              Index steps, Index columns, float* out) {
+  for (Index lane = 0, taken; lane < lanes; lane += taken) {
+    taken = next_panel<float>(lanes - lane);
+    with_vectors<float>(taken, [&](auto vectors) LAMBDA {
+      auto lines = [=](Index step) LAMBDA { return left + step * stride + lane; };
+      auto emit = [=](Index column, int v, Vec<float> sum) LAMBDA {
+        float* to = out + column * stride + lane + v * kLanes<float>;
+        kAdd ? add_to(to, sum) : store(to, sum);
+      };
+      product<float, vectors()>(lines, {right, step_stride, column_stride, right}, steps, 0, columns, emit);
+    });
+  }
+}

@@ -38,7 +38,7 @@ def test_kernels_under_address_sanitizer(tmp_path):
     run(program, "--build", tmp_path, "--parallel", "2")
     assert b"__asan_report" in (tmp_path / "libbaseline.so").read_bytes()
     libraries = [run("g++", f"-print-file-name={name}").stdout.strip() for name in ("libasan.so", "libstdc++.so")]
-    tests = ["tests/ops/test_backends.py", "tests/ops/test_primitives.py"]
+    tests = ["tests/ops/test_backends.py", "tests/ops/test_primitives.py", "tests/ops/test_window.py"]
     chosen = "not portable and not torch and not EachBackend"
     done = run(
         *(sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", *tests, "-k", chosen),

@@ -65,7 +65,7 @@ def surface():
         yield f"mixer {name}"
         yield from (f"mixer {name}: {key}={value}" for key, value in mixer_defaults(name).items())
     yield from (f"model {name}" for name in translution.list_models())
-    for layer in (translution.Translution, translution.AlphaTranslution):
+    for layer in (translution.Translution, translution.AlphaTranslution, translution.DepthwiseTranslution):
         yield from members(layer.__name__, layer(4, 2, 3), ["forward", "attention_weights"])
     yield from members("TokenMixer", translution.TokenMixer(4, 2, 3), ["forward", "mix", *MIXER_MEMBERS])
     for family, defaults in FAMILY_DEFAULTS.items():

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from translution.interop.conversion import convert
     from translution.interop.timm_layer import timm_attention
     from translution.mixers.alpha import AlphaTranslution
+    from translution.mixers.depthwise import DepthwiseTranslution
     from translution.mixers.full import Translution
     from translution.mixers.registry import create_mixer, list_mixers, register_mixer
     from translution.mixers.token_mixer import TokenMixer
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AlphaTranslution",
+    "DepthwiseTranslution",
     "TokenMixer",
     "Translution",
     "compare",
@@ -49,6 +51,7 @@ __all__ = [
 
 _HOMES = {
     "AlphaTranslution": "mixers.alpha",
+    "DepthwiseTranslution": "mixers.depthwise",
     "TokenMixer": "mixers.token_mixer",
     "Translution": "mixers.full",
     "compare": "comparison.running",

@@ -40,7 +40,7 @@ def test_own_case_prints_and_saves(tmp_path, capsys):
         ("--mixers fnet", "need --suite scaling"),
         ("--suite scaling --grid 3", "need --mixer"),
         ("--suite scaling --causal --mixers attention fnet", "FNet cannot be causal"),
-        ("--mixer attention", "at least one table"),
+        ("--mixer fnet", "at least one table"),
         ("--mixer alpha --batch-size 0", "got 0"),
     ],
 )

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from cases import assert_agrees, assert_matches_reference, results
-from translution import AlphaTranslution, Translution
+from translution import AlphaTranslution, DepthwiseTranslution, Translution
 from translution.mixers.attention import Attention
 from translution.mixers.cache import Cache
 
 relative = pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
-every_kind = pytest.mark.parametrize("kind", [Translution, AlphaTranslution, Attention])
+every_kind = pytest.mark.parametrize("kind", [Translution, AlphaTranslution, DepthwiseTranslution, Attention])
 fast_backends = pytest.mark.parametrize("backend", ["native", "torch"])
 
 
@@ -183,6 +183,8 @@ def test_no_causal_leak(kind, grid):
         (AlphaTranslution, {"rope": True, "max_distance": 3}),
         (Attention, {"position": "rope", "max_distance": 2}),
         (Attention, {}),
+        (Attention, {"position": "rope", "taps": 4}),
+        (DepthwiseTranslution, {"max_distance": 3}),
     ],
 )
 @pytest.mark.parametrize("gradients", [False, True])

@@ -9,6 +9,10 @@ from translution import create_mixer, list_mixers
 VARIANTS = [
     *(f"attention:position={position}" for position in ("none", "rope", "shaw", "swin", "convit")),
     "attention:position=swin,radius=2",
+    "attention:position=rope,taps=4",
+    "attention:position=shaw,taps=3",
+    "depthwise:radius=1,rope=false,max_distance=2",
+    "depthwise:radius=9,backend=torch",
     *(f"synthesizer:kind={kind}" for kind in ("random", "fixed", "factorised-dense", "factorised-random")),
     "synthesizer:kind=dense/random/dot",
     "gmlp:matrix=dense",

@@ -14,25 +14,11 @@ from translution.mixers import blockwise
 from translution.ops import compute, dense, dispatch, native, planning, portable
 
 
-@pytest.fixture(params=native.INSTRUCTION_SETS)
-def instruction_set(request, monkeypatch):
-    if request.param not in native.libraries():
-        pytest.skip(f"this processor does not run {request.param}")
-    monkeypatch.setenv("TRANSLUTION_ISA", request.param)
-
-
 @pytest.fixture
 def every_row_far(monkeypatch):
     monkeypatch.setattr(planning, "_CPU_CALL_COST", -1e12)
     for name in ("plan_scores", "plan_values"):
         monkeypatch.setattr(compute, name, getattr(planning, name).__wrapped__)
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @settings(max_examples=100)

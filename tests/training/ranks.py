@@ -22,6 +22,7 @@ from translution.training.world import join
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 # An odd batch, so that the processes' shares differ, and a validation split whose last batch leaves one idle.
 IMAGES = tiny.NOISY | {"dropout": 0.0, "batch_size": 7, "mixer": "translution+alpha:rank=2", "eval_every": 2}
+MUON = IMAGES | {"optimizer": "muon", "mixer": "translution+depthwise", "checkpoint_every": 2}
 TEXT = tiny.TEXT | {"batch_size": 5, "accumulate": 2, "activation_checkpointing": True}
 
 
@@ -53,6 +54,7 @@ def work(rank, parallel, root):
     found["five"] = loop.train(five, root / "five", **IMAGES, parallel=parallel)
     found["one"] = loop.train(one, root / "one", **IMAGES, parallel=parallel)
     found["text"] = loop.train(text, root / "text", **TEXT, parallel=parallel)
+    found["muon"] = loop.train(five, root / "muon", **MUON, parallel=parallel)
     found["tuned"] = loop.train(five, root / "tuned", **IMAGES, init=root / "five", image_size=12, parallel=parallel)
     found["evaluate"] = [evaluate(root / "five", data, batch_size=2, device="cpu") for data in (five, one)]
 
@@ -60,12 +62,13 @@ def work(rank, parallel, root):
     seed_dropout = loop.seed_dropout
     if rank == 1:  # one process's signal must stop both
         loop.seed_dropout = tiny.signal_at(3, signal.SIGTERM)
-    for name, options in (("resumed", tiny.NOISY), ("left", IMAGES)):
+    for name, options in (("resumed", tiny.NOISY), ("left", IMAGES), ("muon resumed", MUON)):
         with suppress(KeyboardInterrupt):
             loop.train(five, root / name, **options, parallel=parallel)
         found[f"{name} checkpoint"] = (root / name / "checkpoint.safetensors").exists()
     loop.seed_dropout = seed_dropout
     loop.train(five, root / "resumed", **tiny.NOISY, parallel=parallel, resume=True)
+    loop.train(five, root / "muon resumed", **MUON, parallel=parallel, resume=True)
     loop.train(five, root / "begun alone", **IMAGES, parallel=parallel, resume=True)
 
     try:  # only the first process meets the lock

@@ -52,12 +52,13 @@ def test_each_process_holds_half_of_the_tables_under_fsdp(pair):
     assert shares == (pytest.approx([5 / 9, 4 / 9]) if pair.parallel == "fsdp" else [1, 1])
 
 
-@pytest.mark.parametrize("name", ["five", "one", "text", "tuned"])
+@pytest.mark.parametrize("name", ["five", "one", "text", "muon", "tuned"])
 def test_runs_equal_one_processs_and_load_plain(name, pair, tmp_path):
     data, options = {
         "five": ("five.npz", ranks.IMAGES),
         "one": ("one.npz", ranks.IMAGES),
         "text": ("corpus.txt", ranks.TEXT),
+        "muon": ("five.npz", ranks.MUON),
         "tuned": ("five.npz", ranks.IMAGES | {"init": pair.root / "five", "image_size": 12}),
     }[name]
     expected = train(pair.root / data, tmp_path, **options)
@@ -77,6 +78,8 @@ def test_evaluation_counts_five_examples_and_one_once_each(pair):
 def test_a_signal_to_one_process_saves_and_the_resumed_run_is_bit_equal(pair):
     assert all(found["resumed checkpoint"] for found in pair.found)
     tiny.assert_same_weights(pair.root / "resumed", pair.root / "whole")
+    assert all(found["muon resumed checkpoint"] for found in pair.found)
+    tiny.assert_same_weights(pair.root / "muon resumed", pair.root / "muon")
 
 
 def test_a_run_resumes_on_another_number_of_processes(pair):

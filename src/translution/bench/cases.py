@@ -38,6 +38,25 @@ SUITES = {
         text("alpha", 160, 8),
         image("alpha", 14, 14, 32),
     ],
+    "depthwise": [
+        *(
+            case
+            for mixer in ("depthwise", "attention:position=rope,taps={}", "attention:position=rope")
+            for case in (
+                image(mixer.format(3), 14, 14, 32),
+                text(mixer.format(4), 160, 8),
+                text(mixer.format(4), 4096, 1),
+            )
+        ),
+        image("depthwise", 7, 7, 8),
+        image("depthwise", 7, 7, 64),
+        text("depthwise", 50, 8),
+        Case("depthwise", (50,), 8),
+        Case("depthwise", (4, 4, 4), 8),
+        Case("depthwise", (4, 4, 4), 64),
+        Case("depthwise", (6, 6, 6), 8),
+        Case("depthwise", (32, 32), 8),
+    ],
     "shapes": [
         case
         for mixer in ("translution", "alpha")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from translution.models.create import create_model
 
-MIXERS = ("attention", "alpha", "translution:sharing=clip,radius=16")
+MIXERS = ("attention", "depthwise", "alpha", "translution:sharing=clip,radius=16")
 CONTEXT, CACHED_TOKENS, RECOMPUTED_TOKENS = 512, 32, 3
 
 

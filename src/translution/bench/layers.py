@@ -11,21 +11,27 @@ from torch import Tensor, nn
 from translution.bench import measure, rivals
 from translution.bench.cases import Case
 from translution.geometry import plan_pairs, query_blocks
+from translution.mixers.dot_product import DotProductMixer
 from translution.mixers.registry import build_mixer, resolve_mixers
 from translution.mixers.relative import RelativeMixer
-from translution.ops import dispatch
+from translution.ops import dispatch, fused
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 CHECKED_QUERIES = 16
 GATHER_LIMIT = 2e8  # elements in the gathered matrices and the per-pair vectors of one table
 
+Layer = RelativeMixer | DotProductMixer
 
-def build(case: Case, backend: str, device: torch.device) -> RelativeMixer:
+
+def build(case: Case, backend: str, device: torch.device) -> Layer:
     (spec,) = resolve_mixers(case.mixer, 1)
     with device:
         layer = build_mixer(spec, case.dim, case.heads, case.grid, causal=case.causal, class_token=case.class_token)
-    if not isinstance(layer, RelativeMixer) or not layer.relative:
-        raise ValueError(f"bench times 'translution' and 'alpha' with at least one table, got {case.mixer!r}")
+    if not isinstance(layer, Layer) or (isinstance(layer, RelativeMixer) and not layer.relative):
+        raise ValueError(
+            f"bench times 'depthwise', 'attention', and 'translution' and 'alpha' with at least one table, "
+            f"got {case.mixer!r}"
+        )
     layer.backend = backend
     return layer
 
@@ -34,7 +40,7 @@ def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManage
     return torch.autocast(device.type, None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
 
 
-def check(layer: RelativeMixer, x: Tensor, dtype: torch.dtype) -> float:
+def check(layer: Layer, x: Tensor, dtype: torch.dtype) -> float:
     """The largest relative error in the output and in any gradient. It raises if that is past the tolerance.
 
     The layer runs on the whole input. The reference is too dear for that, so the loss covers only the last queries of
@@ -91,13 +97,21 @@ def memory_beyond_weights(step: measure.Step, layer: nn.Module, device: torch.de
     return None if peak is None else max(peak - sum(weight.nbytes for weight in layer.parameters()), 0)
 
 
+def _backend_used(layer: Layer, x: Tensor, dtype: torch.dtype) -> str:
+    if layer.backend == "reference":
+        return "reference"
+    if isinstance(layer, RelativeMixer):
+        return dispatch.resolve(layer.backend, x.device, dtype)
+    return "native" if fused.can_run(layer.backend, x.to(dtype)) else "torch"
+
+
 def run_case(
     case: Case, *, backend: str, device: torch.device, dtype: torch.dtype, seconds: float, gather: bool = True
 ) -> dict[str, Any]:
     """One row of figures. Times are in seconds; memory is in bytes, beyond the weights and their gradients."""
     torch.manual_seed(0)
     layer = build(case, backend, device)
-    tokens, table = layer.geometry.tokens(case.grid), _tables(layer)[0]
+    tokens = layer.geometry.tokens(case.grid)
     x = torch.randn(case.batch, tokens, case.dim, device=device, requires_grad=True)
     upstream = torch.randn_like(x, dtype=dtype)
     error = check(layer, x, dtype)
@@ -107,22 +121,28 @@ def run_case(
     attention = training_step(rival, x, upstream, forward)
     steps = {"layer": training_step(layer, x, upstream), "attention": attention, "matmul": matmul}
     peak = memory_beyond_weights(steps["layer"], layer, device)
+    attention_peak = memory_beyond_weights(attention, rival, device)
     times = measure.median_seconds(steps, device, seconds)
-    shared = any(axis.sharing in ("clip", "log") for axis in layer.geometry.axes)  # these skip most of the products
     rate = matmul_flops / times["matmul"]
     row = {
         "mixer": case.mixer,
         "input": case.label,
-        "backend": backend if backend == "reference" else dispatch.resolve(backend, device, dtype),
+        "backend": _backend_used(layer, x, dtype),
         "parameters": sum(weight.numel() for weight in layer.parameters()),
         "error": error,
         "seconds": times["layer"],
         "bytes": peak,
         "matmul_flops_per_second": rate,
-        "share_of_matmul": None if shared else useful_flops(layer, case.batch) / times["layer"] / rate,
+        "share_of_matmul": None,
         "times_attention": times["layer"] / times["attention"],
+        "times_attention_bytes": peak / attention_peak if peak is not None and attention_peak else None,
     }
-    gathered = tokens**2 * (table.shape[1] + 2 * case.batch) * table.shape[2]
+    if not isinstance(layer, RelativeMixer):
+        return row
+    if not any(axis.sharing in ("clip", "log") for axis in layer.geometry.axes):  # these skip most of the products
+        row["share_of_matmul"] = useful_flops(layer, case.batch) / times["layer"] / rate
+    _, width_in, width_out = _tables(layer)[0].shape
+    gathered = tokens**2 * (width_in + 2 * case.batch) * width_out
     if gather and layer.relative == "qkv" and gathered < GATHER_LIMIT:
         step = training_step(rivals.per_pair_gather(layer), x, upstream)
         row["gather_bytes"] = memory_beyond_weights(step, layer, device)

@@ -17,26 +17,30 @@ from translution.ops import native
 Step = Callable[[], object]
 
 
-def median_seconds(steps: Mapping[str, Step], device: torch.device, budget: float) -> dict[str, float]:
+def median_seconds(
+    steps: Mapping[str, Step], device: torch.device, budget: float, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Runs the steps in turns for about `budget` seconds, so that a change in the machine's speed hits them alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     rounds, start = 0, time.perf_counter()
     while rounds < 1 or time.perf_counter() - start < budget * (1 if rounds >= 3 else 3):
         for name, step in steps.items():
-            spent = _seconds(step, device)
+            began = time.perf_counter()
+            first = _seconds(step, device, clock)
             # A short step runs again, as the first call after another step finds cold caches.
-            times[name] += [_seconds(step, device) for _ in range(min(int(0.2 / spent), 5))] or [spent]
+            repeats = min(int(0.2 / (time.perf_counter() - began)), 5)
+            times[name] += [_seconds(step, device, clock) for _ in range(repeats)] or [first]
         rounds += 1
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def _seconds(step: Step, device: torch.device) -> float:
+def _seconds(step: Step, device: torch.device, clock: Callable[[], float]) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
-    start = time.perf_counter()
+    start = clock()
     step()
     synchronize()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def peak_bytes(step: Step, device: torch.device) -> int | None:

@@ -30,6 +30,7 @@ LAYER_COLUMNS = (
     Column("memory", "bytes", _bytes, 7),
     Column("of torch.mm", "share_of_matmul", "{:.0%}".format),
     _ATTENTION,
+    Column("× its memory", "times_attention_bytes", "{:.2f}".format),
     Column("gather time", "gather_seconds", _time),
     Column("gather memory", "gather_bytes", _bytes),
 )

@@ -13,7 +13,7 @@ from translution.cli import parsing
 FORMAT = "translution-bench"
 VERSION = 1
 
-Suite = Literal["layers", "shapes", "long", "options", "decoding", "scaling"]
+Suite = Literal["layers", "depthwise", "shapes", "long", "options", "decoding", "scaling"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,8 @@
 """What a training step costs, and the options under which two models cost the same."""
 
+import os
+import statistics
+import time
 from bisect import bisect_right
 from typing import Any
 
@@ -15,6 +18,7 @@ from translution.training.step import compute_gradient, make_optimizer, update
 from translution.training.world import World
 
 TIMING_SECONDS = 2.0
+TIMING_SHARE = 0.05  # of a long run, for measuring its pace
 _WIDEST = 2**14
 
 
@@ -45,13 +49,28 @@ def with_parameters(plan: Plan, target: int) -> Plan:
 
 
 def measure_cost(plan: Plan, rival: Plan | None, world: World) -> dict[str, Any]:
-    """A step's seconds and peak bytes. With a rival, the two take turns and `pace` is the ratio of their times."""
+    """A step's seconds and peak bytes and, with a rival, its `pace`."""
     _trainer(plan, world)()  # whatever is loaded or compiled once is not this model's cost
     peak = measure.peak_bytes(lambda: _trainer(plan, world)(), world.device)
-    steps = {"own": _trainer(plan, world)} | ({} if rival is None else {"rival": _trainer(rival, world)})
-    seconds = measure.median_seconds(steps, world.device, TIMING_SECONDS * (1 if rival is None else 4))
-    pace = None if rival is None else seconds["own"] / seconds["rival"]
-    return {"step_seconds": seconds["own"], "peak_bytes": peak, "pace": pace}
+    step = _trainer(plan, world)
+    seconds = measure.median_seconds({"own": step}, world.device, TIMING_SECONDS)["own"]
+    pace = None if rival is None else _pace(step, _trainer(rival, world), world.device, seconds * rival.steps)
+    return {"step_seconds": seconds, "peak_bytes": peak, "pace": pace}
+
+
+def _pace(step: measure.Step, rival: measure.Step, device: torch.device, run_seconds: float) -> float:
+    """How many times the rival's time a step takes: on a CPU in processor time, which other programs do not add to.
+
+    The two take turns, and the median is over the ratios within turns, as a machine's speed drifts between them.
+    """
+    clock = time.process_time if device.type == "cpu" and os.name == "posix" else time.perf_counter  # Windows: 16 ms
+    budget = min(max(TIMING_SHARE * run_seconds, 4 * TIMING_SECONDS), 30 * TIMING_SECONDS)
+    ratios: list[float] = []
+    stop = time.perf_counter() + budget
+    while not ratios or time.perf_counter() < stop:
+        turn = measure.median_seconds({"own": step, "rival": rival}, device, 0, clock)
+        ratios.append(turn["own"] / turn["rival"])
+    return statistics.median(ratios)
 
 
 def _trainer(plan: Plan, world: World) -> measure.Step:

@@ -12,6 +12,7 @@ from translution.mixers.alpha import AlphaTranslution
 from translution.mixers.attention import Attention
 from translution.mixers.base import ABILITIES, Grid, Mixer
 from translution.mixers.convolutions import DGCNN, ConvS2S, DilatedConv, DynamicConv, LightConv
+from translution.mixers.depthwise import DepthwiseTranslution
 from translution.mixers.external import ExternalAttention
 from translution.mixers.fnet import FNet
 from translution.mixers.full import Translution
@@ -26,6 +27,7 @@ MIXERS: dict[str, type[Mixer]] = {
     "attention": Attention,
     "alpha": AlphaTranslution,
     "translution": Translution,
+    "depthwise": DepthwiseTranslution,
     "synthesizer": Synthesizer,
     "mlp-mixer": MLPMixer,
     "ffn-stack": FFNStack,

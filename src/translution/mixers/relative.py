@@ -7,6 +7,7 @@ from translution import checks, memory
 from translution.geometry import Geometry, Window
 from translution.mixers.softmax import SoftmaxMixer
 from translution.ops import BACKENDS, pair_scores, pair_values
+from translution.ops.rope import check_width
 
 INITS = ("lecun", "paper")
 
@@ -29,6 +30,8 @@ class RelativeMixer(SoftmaxMixer):
         backend: str,
     ) -> None:
         super().__init__(dim, heads, geometry, head_dim, rope, dropout)
+        if rope:
+            check_width(self.head_dim, len(geometry.axes))
         if not isinstance(relative, str) or sorted(relative) != sorted(set(relative) & set("qkv")):
             raise ValueError(f"relative must hold each of 'q', 'k' and 'v' at most once, like 'kv', got {relative!r}")
         self.relative = "".join(letter for letter in "qkv" if letter in relative)

@@ -6,10 +6,10 @@ from torch.nn.functional import dropout
 
 from translution import checks
 from translution.geometry import Geometry, Window
-from translution.mixers import rope as rotary
 from translution.mixers.base import ABILITIES, Grid, Mixer, head_width, join_heads, split_heads
 from translution.mixers.blockwise import allowed_pairs, attend_in_blocks, mask_of, masked_softmax
 from translution.mixers.cache import Cache, Features
+from translution.ops import rope as rotary
 
 
 class SoftmaxMixer(Mixer):
@@ -25,8 +25,6 @@ class SoftmaxMixer(Mixer):
         self.inner = self.heads * self.head_dim
         self.rope = checks.flag("rope", rope)
         self.dropout = checks.probability("dropout", dropout)
-        if rope:
-            rotary.check_width(self.head_dim, len(geometry.axes))
         able = {
             "left_padding": not geometry.absolute,
             "smaller": all(axis.sharing != "wrap" for axis in geometry.axes),
@@ -91,25 +89,35 @@ class SoftmaxMixer(Mixer):
     def _prepare(
         self, x: Tensor, mask: Tensor | None, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None
     ) -> tuple[Features, Features, Window]:
-        window = self._window(x, grid, cache, queries)
-        self._check_placement(x)
-        tokens = window.keys[0][1]
-        own, others = self._features(self._zero_padding(x, mask, tokens))
-        if self.rope:
-            start = tokens - x.shape[1]
-            own["q"], others["k"] = rotary.rotate(own["q"], others["k"], window.grid, self.geometry.class_token, start)
+        x, window = self._checked_input(x, mask, grid, cache, queries)
+        own, others = self._placed_features(x, mask, window, cache)
         if queries is not None:
             own = {name: feature[..., queries[0] : queries[1], :] for name, feature in own.items()}
         if cache is not None:
             others = cache.extend(others, self.geometry.axes[0].max_distance)
         return own, others, window
 
-    def _check_placement(self, x: Tensor) -> None:
+    def _placed_features(
+        self, x: Tensor, mask: Tensor | None, window: Window, cache: Cache | None
+    ) -> tuple[Features, Features]:
+        """`_features`, and whatever then depends on where the tokens lie."""
+        own, others = self._features(x)
+        if self.rope:
+            start = window.keys[0][1] - x.shape[1]
+            own["q"], others["k"] = rotary.rotate(own["q"], others["k"], window.grid, self.geometry.class_token, start)
+        return own, others
+
+    def _checked_input(
+        self, x: Tensor, mask: Tensor | None, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None
+    ) -> tuple[Tensor, Window]:
+        """Checks a call. Returns `x` with its padding zeroed, and where the queries and keys lie."""
+        window = self._window(x, grid, cache, queries)
         bias = self.out.bias
         if x.device != bias.device:
             raise ValueError(f"x must be on the layer's device, {bias.device}, got {x.device}")
         if x.dtype != bias.dtype and (x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type)):
             raise TypeError(f"x must have the layer's dtype, {bias.dtype}, got {x.dtype}")
+        return self._zero_padding(x, mask, window.keys[0][1]), window
 
     def _weights(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
         scores = self._scores(own, others, window)

@@ -4,10 +4,10 @@ import ctypes
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
+from torch import Tensor
 
 from translution.ops import native
+from translution.ops.fused import can_run, last_contiguous
 
 _VIEWS = ("q", "k", "v", "weights", "pairs_in", "out", "allowed", "bias_grad", "q_grad", "k_grad", "v_grad")
 _FEWEST_QUERIES = 8  # for fewer, as in decoding, rearranging the keys costs more than it saves
@@ -23,18 +23,6 @@ class _Call(ctypes.Structure):
         ("scale", ctypes.c_double),
         *((name, View) for name in _VIEWS),
     ]
-
-
-def can_run(backend: str, *tensors: Tensor) -> bool:
-    """Whether these are real float32 data for the native kernels, with nothing tracing them."""
-    if backend not in ("auto", "native") or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    for x in tensors:
-        if type(x) not in (Tensor, nn.Parameter) or x.dtype != torch.float32 or not x.is_cpu or not x.numel():
-            return False
-        if unpack_dual(x).tangent is not None:
-            return False
-    return native.unsupported(tensors[0].device, torch.float32) is None
 
 
 def takes(backend: str, q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -66,13 +54,13 @@ def attend(
 
 
 def _run(scale: float, **tensors: Tensor | None) -> None:
-    held = {name: x if x.stride(3) == 1 else x.contiguous() for name, x in tensors.items() if x is not None}
+    held = {name: last_contiguous(x) for name, x in tensors.items() if x is not None}
     views = {name: View(x.data_ptr(), x.stride()[:3]) for name, x in held.items()}
     call = _Call(*held["weights"].shape, held["q"].shape[3], torch.get_num_threads(), scale, **views)
     native.check(native.kernels().dense(ctypes.byref(call)), held["q"])
 
 
-def _token_major(like: Tensor) -> Tensor:
+def token_major(like: Tensor) -> Tensor:
     """A new (batch, heads, tokens, head_dim) tensor whose heads can be joined without a copy."""
     _, heads, tokens, head_dim = like.shape
     return like.new_empty_strided(like.shape, (tokens * heads * head_dim, head_dim, heads * head_dim, 1))
@@ -83,7 +71,7 @@ class _Attend(torch.autograd.Function):
     def forward(
         ctx: Any, bias: Tensor, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        weights, out = bias.new_empty(bias.shape), _token_major(q)
+        weights, out = bias.new_empty(bias.shape), token_major(q)
         _run(scale, q=q, k=k, v=v, weights=weights, pairs_in=bias, out=out, allowed=allowed)
         ctx.save_for_backward(q, k, v, weights)
         ctx.scale = scale
@@ -93,7 +81,7 @@ class _Attend(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, weights_grad: Tensor, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, weights = ctx.saved_tensors
-        grads = torch.empty_like(weights), _token_major(q), _token_major(k), _token_major(v)
+        grads = torch.empty_like(weights), token_major(q), token_major(k), token_major(v)
         named = dict(zip(_VIEWS[-4:], grads, strict=True))
         _run(ctx.scale, q=q, k=k, v=v, weights=weights, pairs_in=weights_grad, out=out_grad, **named)
         return *grads, None, None

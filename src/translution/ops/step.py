@@ -11,7 +11,8 @@ from torch import Tensor
 from translution.geometry import Geometry, Window
 from translution.geometry.plan import Ints
 from translution.ops import native
-from translution.ops.dense import View, can_run
+from translution.ops.dense import View
+from translution.ops.fused import can_run
 
 _LARGEST_BATCH = 8  # past this, the primitives' matrix products win
 

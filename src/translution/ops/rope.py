@@ -6,6 +6,7 @@ from torch import Tensor
 from translution.geometry.rules import coordinates
 
 BASE = 10_000.0
+_ENDLESS = 2**62  # the first axis: in decoding, `grid` covers only the latest tokens
 
 
 def check_width(head_dim: int, rank: int) -> None:
@@ -16,19 +17,20 @@ def check_width(head_dim: int, rank: int) -> None:
 def rotate(q: Tensor, k: Tensor, grid: tuple[int, ...], class_token: bool, start: int) -> tuple[Tensor, Tensor]:
     """Turns (batch, heads, tokens, head_dim) queries and keys whose first token has the number `start`.
 
-    Channel `t` pairs with `t + head_dim / 2`. The axes share the angles evenly, in order. A class token is not turned.
+    Channel `t` pairs with `t + head_dim // 2`. The axes share the angles evenly, in order. A class token is not
+    turned, and nor is an odd head's last channel.
     """
     half, precise = q.shape[-1] // 2, torch.promote_types(q.dtype, torch.float32)
     position = (torch.arange(start, start + q.shape[-2], device=q.device) - int(class_token)).clamp(min=0)
     parts = []
-    for axis, coordinate in enumerate(coordinates(position, grid)):
+    for axis, coordinate in enumerate(coordinates(position, (_ENDLESS, *grid[1:]))):
         count = half // len(grid) + (axis < half % len(grid))
         parts.append(coordinate[:, None] * BASE ** (torch.arange(count, device=q.device, dtype=precise) / -count))
     angles = torch.cat(parts, 1)
     cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
 
     def turn(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+        a, b, odd = x.split([half, half, x.shape[-1] % 2], -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, odd], -1)
 
     return turn(q), turn(k)

@@ -1,0 +1,150 @@
+// Plain attention in float32 for short inputs, where PyTorch's kernel spends most of its time around its products.
+// A panel of queries fills the vector lanes, so the softmax needs no sum across lanes. Backward recomputes the weights.
+#pragma once
+
+#include <cmath>
+#include <deque>
+
+#include "product.h"
+#include "softmax.h"
+#include "system.h"
+#include "transpose.h"
+#include "view.h"
+
+// ops/attention.py mirrors this struct.
+struct AttentionCall {
+  Index batch, heads, queries, keys, head_dim, threads, causal;
+  View q, k, v;
+  View out;  // written forward. Backward: its gradient, read.
+  View q_grad, k_grad, v_grad;
+
+  bool valid() const { return std::min({batch, heads, queries, keys, head_dim, threads}) > 0 && (!causal || queries == keys); }
+};
+
+class AttentionWorker {
+ public:
+  explicit AttentionWorker(const AttentionCall& call)
+      : call_(call),
+        width_(round_up(call.head_dim, L)),
+        scale_(1 / std::sqrt(float(call.head_dim))),
+        k_(call.keys * width_),
+        v_(call.keys * width_),
+        weights_(call.keys * P),
+        turned_(call.head_dim * P),
+        lines_(P * width_),
+        scores_grad_(call.q_grad.data ? call.keys * P : 0),
+        k_grad_(call.q_grad.data ? call.keys * width_ : 0),
+        v_grad_(call.q_grad.data ? call.keys * width_ : 0) {}
+
+  void run(Index b, Index h) {
+    b_ = b, h_ = h;
+    const bool backward = call_.q_grad.data;
+    call_.k.pack(b, h, 0, call_.keys, call_.head_dim, k_.get(), scale_);
+    call_.v.pack(b, h, 0, call_.keys, call_.head_dim, v_.get());
+    if (backward) clear(k_grad_.get(), call_.keys * width_), clear(v_grad_.get(), call_.keys * width_);
+    for (first_ = 0; first_ < call_.queries; first_ += count_) {
+      count_ = next_panel<float>(call_.queries - first_);
+      keys_ = call_.causal ? first_ + count_ : call_.keys;
+      with_vectors<float>(count_, [&](auto vectors) { backward ? panel_backward<vectors()>() : panel_forward<vectors()>(); });
+    }
+    if (!backward) return;
+    call_.k_grad.unpack(b, h, 0, call_.keys, call_.head_dim, k_grad_.get(), scale_);
+    call_.v_grad.unpack(b, h, 0, call_.keys, call_.head_dim, v_grad_.get());
+  }
+
+ private:
+  static constexpr int L = kLanes<float>, P = kPanel<float>;
+
+  template <int V>
+  void panel_forward() {
+    Vec<float> inverse[V];
+    exponentiate<V>(inverse);
+    over_keys<V>(weights_.get(), v_.get(), inverse, call_.out);
+  }
+
+  template <int V>
+  void panel_backward() {
+    Vec<float> inverse[V], means[V] = {}, ones[V];
+    exponentiate<V>(inverse);
+    float *const weights = weights_.get(), *const grads = scores_grad_.get();
+    against_keys<V>(call_.out, v_.get(), grads);
+    each<V>(0, [&](Index at, int v) LAMBDA { means[v] += load(weights + at) * load(grads + at); });
+    UNROLL for (int v = 0; v < V; ++v) means[v] *= inverse[v], ones[v] = Vec<float>{} + 1;
+    each<V>(0, [&](Index at, int v) LAMBDA {
+      const Vec<float> weight = load(weights + at) * inverse[v];
+      store(weights + at, weight), store(grads + at, weight * (load(grads + at) - means[v]));
+    });
+    over_keys<V>(grads, k_.get(), ones, call_.q_grad);
+    over_queries(grads, call_.q, k_grad_.get());
+    over_queries(weights, call_.out, v_grad_.get());
+  }
+
+  // Leaves the softmax's numerators in weights_, and gives the inverse of each query's denominator.
+  template <int V>
+  INLINE void exponentiate(Vec<float> (&inverse)[V]) {
+    float* const weights = weights_.get();
+    against_keys<V>(call_.q, k_.get(), weights);
+    const Vec<float> blocked = Vec<float>{} + kBlocked;
+    each<V>(call_.causal ? first_ + 1 : keys_, [&](Index at, int v) LAMBDA {
+      store(weights + at, lanes_between<float>(0, at / P - first_ - v * L) ? blocked : load(weights + at));
+    });
+    Vec<float> peaks[V], sums[V] = {};
+    UNROLL for (int v = 0; v < V; ++v) peaks[v] = blocked;
+    each<V>(0, [&](Index at, int v) LAMBDA { peaks[v] = load(weights + at) > peaks[v] ? load(weights + at) : peaks[v]; });
+    each<V>(0, [&](Index at, int v) LAMBDA {
+      const Vec<float> value = exp_negative(load(weights + at) - peaks[v]);
+      store(weights + at, value), sums[v] += value;
+    });
+    UNROLL for (int v = 0; v < V; ++v) inverse[v] = 1 / sums[v];
+  }
+
+  // Visits each vector of a [key][query] buffer, from `key` on.
+  template <int V, class Visit>
+  INLINE void each(Index key, Visit visit) const {
+    for (const Index stop = keys_; key < stop; ++key) {
+      UNROLL for (int v = 0; v < V; ++v) visit(key * P + v * L, v);
+    }
+  }
+
+  // pairs[key][query] = view[query] · keys[key]
+  template <int V>
+  void against_keys(const View& view, const float* keys, float* pairs) const {
+    float* const turned = turned_.get();
+    if (count_ < V * L) clear(turned, call_.head_dim * P);
+    transpose<float>(count_, call_.head_dim, [&](Index i) { return view.line(b_, h_, first_ + i); }, [=](Index d) { return turned + d * P; });
+    auto emit = [=](Index key, int v, Vec<float> sum) LAMBDA { store(pairs + key * P + v * L, sum); };
+    product<float, V>([=](Index d) LAMBDA { return turned + d * P; }, {keys, 1, width_, keys}, call_.head_dim, 0, keys_, emit);
+  }
+
+  // view[query] = factors[query] · Σ_key pairs[key][query] · keys[key]
+  template <int V>
+  void over_keys(const float* pairs, const float* keys, const Vec<float> (&factors)[V], const View& view) const {
+    float* const turned = turned_.get();
+    auto emit = [&](Index d, int v, Vec<float> sum) LAMBDA { store(turned + d * P + v * L, sum * factors[v]); };
+    product<float, V>([=](Index key) LAMBDA { return pairs + key * P; }, {keys, width_, 1, keys}, keys_, 0, call_.head_dim, emit);
+    transpose<float>(call_.head_dim, count_, [=](Index d) { return turned + d * P; }, [&](Index i) { return view.line(b_, h_, first_ + i); });
+  }
+
+  // sums[key] += Σ_query pairs[key][query] · view[query]
+  void over_queries(const float* pairs, const View& view, float* sums) const {
+    view.pack(b_, h_, first_, count_, call_.head_dim, lines_.get());
+    multiply<true>(lines_.get(), width_, width_, pairs, 1, P, count_, keys_, sums);
+  }
+
+  const AttentionCall& call_;
+  const Index width_;  // head_dim, padded to whole vectors
+  const float scale_;
+  const Buffer<float> k_, v_, weights_, turned_, lines_, scores_grad_, k_grad_, v_grad_;
+  Index b_ = 0, h_ = 0, first_ = 0, count_ = 0, keys_ = 0;  // the panel's queries, and how many keys they see
+};
+
+inline void run_attention(const AttentionCall& call) {
+  const Index items = call.batch * call.heads, parts = std::min(call.threads, items);
+  std::deque<AttentionWorker> workers;
+  for (Index part = 0; part < parts; ++part) workers.emplace_back(call);
+  in_parallel(parts, [&](Index part) {
+    for (Index item = items * part / parts; item < items * (part + 1) / parts; ++item) {
+      workers[part].run(item / call.heads, item % call.heads);
+    }
+  });
+}

@@ -1,0 +1,105 @@
+"""The depthwise layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from translution.geometry import Geometry, Stencil
+from translution.mixers.base import Grid
+from translution.mixers.cache import Cache
+from translution.mixers.dot_product import DotProductMixer
+from translution.ops import fused
+from translution.ops.window import add_gated_sum
+
+
+class DepthwiseTranslution(DotProductMixer):
+    """Attention, plus a diagonal matrix for each near offset δ. This layer is this library's, not the paper's.
+
+        q, k, v, g = x · W
+        q_i ← q_i + Σ_δ q_{i−δ} ⊙ conv_weight[δ]        and likewise k, v and g, each with its own channels
+        y_i = Linear(Attention(RoPE q, RoPE k, v)_i + g_i ⊙ Σ_δ v_{i−δ} ⊙ near_weight[δ])
+
+    The second line is the convolution of Primer (arXiv 2109.08668) and CvT (arXiv 2103.15808). Masked tokens and places
+    off the grid count as zero, and a class token has no neighbours. No weight depends on the grid's size.
+
+    Args:
+        dim: the width of a token.
+        heads: the number of heads.
+        grid: the tokens on each of one to three axes. A call may give another.
+        radius: how far δ reaches, for all axes or for each. Unset: 3 on one axis, and 1 on more.
+        head_dim: the width of a head. Unset: `dim // heads`.
+        causal: whether a token sees only itself and those before it, in row-major order.
+        class_token: whether one token comes before the grid's.
+        rope: whether Q and K get rotary positions. An odd head's last channel is not turned.
+        max_distance: how far attention reaches, for all axes or for each. Unset: everywhere.
+        dropout: on the attention weights.
+        backend: "auto" takes the CPU kernels where they apply, and "torch" takes stock PyTorch calls.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        grid: Grid,
+        *,
+        radius: int | Sequence[int] | None = None,
+        head_dim: int | None = None,
+        causal: bool = False,
+        class_token: bool = False,
+        rope: bool = True,
+        max_distance: int | Sequence[int | None] | None = None,
+        dropout: float = 0.0,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        geometry = Geometry.create(grid, causal=causal, class_token=class_token, max_distance=max_distance)
+        self.radius = (3 if len(geometry.axes) == 1 else 1) if radius is None else radius
+        super().__init__(
+            dim,
+            heads,
+            geometry,
+            head_dim=head_dim,
+            parts=4,
+            stencil=Stencil.of_radius(geometry, self.radius),
+            rope=rope,
+            dropout=dropout,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+        )
+        self.near_weight = self._window_weight(1)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.uniform_(self.near_weight, -0.87, 0.87)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        grid: Grid | None = None,
+        cache: Cache | None = None,
+        queries: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
+        x, window = self._checked_input(x, mask, grid, cache, queries)
+        fused.check_available(self.backend, x)
+
+        q, k, v, gate = self._project(x, mask, window, cache)
+        if queries is not None:
+            q, gate = q[:, queries[0] : queries[1]], gate[:, queries[0] : queries[1]]
+        if mask is not None and mask.ndim == 2:
+            v = self._zero_padding(v, mask, mask.shape[1])
+        if cache is not None:
+            k, v = cache.extend({"k": k, "v": v}, self.geometry.axes[0].max_distance).values()
+
+        far = self._attend_window({"q": self._by_head(q)}, {"k": self._by_head(k), "v": self._by_head(v)}, window, mask)
+        near = self._neighbours(window, mask, window.keys[0][0], window.queries)
+        return self.out(add_gated_sum(far, gate, v, self.near_weight, near, self.backend))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, radius={self.radius}"

@@ -1,0 +1,72 @@
+"""Runs a native kernel in place of stock PyTorch calls, wherever nothing could tell the two apart."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
+
+from translution.ops import dispatch, native
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class Operator(Protocol):
+    """A function of tensors in three forms. The last two are the native kernel's."""
+
+    def stock(self, *inputs: Any) -> tuple[Tensor, ...]: ...
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, ...]: ...
+
+    def backward(self, grads: tuple[Tensor, ...], *inputs: Any) -> tuple[Tensor | None, ...]: ...
+
+
+def can_run(backend: str, *tensors: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> bool:
+    """Whether these are real data of one dtype for the native kernels, with nothing tracing or transforming them."""
+    if backend not in ("auto", "native") or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    dtype = tensors[0].dtype
+    if dtype not in dtypes or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+        return False
+    for x in tensors:
+        if type(x) not in _PLAIN or x.dtype != dtype or not x.is_cpu or not x.numel() or not torch._C._has_storage(x):
+            return False
+        if unpack_dual(x).tangent is not None:
+            return False
+    return native.unsupported(tensors[0].device, dtype) is None
+
+
+def check_available(backend: str, x: Tensor) -> None:
+    """Raises if the kernels were asked for by name and cannot run, and warns once if "auto" finds none on a CPU."""
+    if not torch.compiler.is_compiling() and (backend == "native" or (backend == "auto" and x.is_cpu)):
+        dispatch.resolve(backend, x.device, x.dtype)
+
+
+def run_kernel(operator: Operator, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    """Ask `can_run` first."""
+    return _Kernel.apply(operator, *inputs) if torch.is_grad_enabled() else operator.forward(*inputs)
+
+
+def last_contiguous(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+class _Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        ctx.operator = operator
+        ctx.save_for_backward(*inputs)
+        return operator.forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        differentiable = torch.is_grad_enabled()
+        if not differentiable and can_run("native", *grads, dtypes=(grads[0].dtype,)):
+            return None, *ctx.operator.backward(grads, *ctx.saved_tensors)
+        # Second derivatives and batched gradients go through the stock calls. Fresh views keep apart inputs that were
+        # computed from each other.
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            inputs = [None if x is None else x.view_as(x).requires_grad_() for x in ctx.saved_tensors]
+            present = [x for x in inputs if x is not None]
+            found = iter(torch.autograd.grad(ctx.operator.stock(*inputs), present, grads, create_graph=differentiable))
+        return None, *(None if x is None else next(found) for x in inputs)

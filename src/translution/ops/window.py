@@ -1,0 +1,130 @@
+"""Depthwise sums over a window of offsets, with the RoPE or the gate that follows them.
+
+    window_sum(x, weight)_i = Σ_δ x_{i−δ} ⊙ weight[δ]
+
+Tensors are (batch, tokens, channels). On a CPU each function here is one native call; elsewhere it is stock PyTorch.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from translution.geometry import Stencil
+from translution.geometry.rules import Span
+from translution.geometry.stencil import MAX_AXES
+from translution.ops import rope, window_kernel
+from translution.ops.fused import can_run, run_kernel
+
+_CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+_KERNEL_DTYPES = (torch.float32, torch.float64)
+
+
+class Neighbours(NamedTuple):
+    """Who is near whom in one call."""
+
+    stencil: Stencil
+    grid: tuple[int, ...]
+    outputs: Span  # the tokens that get a result
+    pairs: Tensor | None = None  # (batch, outputs, tokens), True for the pairs that take part
+
+
+def convolve_and_rotate(
+    x: Tensor, weight: Tensor | None, near: Neighbours, *, parts: int, head_dim: int, position: int, backend: str
+) -> tuple[Tensor, ...]:
+    """`x + window_sum(x, weight)`, cut into `parts` along the channels.
+
+    Unless `head_dim` is 0, RoPE turns the heads of the first two parts. `position` is that of the first token of `x`.
+    """
+    operator = _Convolve(near, parts, head_dim, position, backend)
+    tensors, suits = ((x,), len(near.grid) <= MAX_AXES) if weight is None else ((x, weight), near.pairs is None)
+    if suits and can_run(backend, *tensors, dtypes=_KERNEL_DTYPES):
+        return run_kernel(operator, x, weight)
+    return operator.stock(x, weight)
+
+
+def add_gated_sum(base: Tensor, gate: Tensor, x: Tensor, weight: Tensor, near: Neighbours, backend: str) -> Tensor:
+    """`base + gate ⊙ window_sum(x, weight)`. `base` and `gate` cover the output tokens only."""
+    operator = _Gate(near, backend)
+    if near.pairs is None and can_run(backend, base, gate, x, weight, dtypes=_KERNEL_DTYPES):
+        return run_kernel(operator, base, gate, x, weight)[0]
+    return operator.stock(base, gate, x, weight)[0]
+
+
+def window_sum(x: Tensor, weight: Tensor, near: Neighbours, backend: str) -> Tensor:
+    """In stock PyTorch: a convolution, or the definition where a mask of pairs leaves none."""
+    stencil, grid, (start, stop), pairs = near
+    first, weight = int(stencil.class_token), weight.to(x.dtype)
+    if backend == "reference" or pairs is not None or x.shape[1] == first:
+        return _by_definition(x, weight, near)
+    sides = [side for pair in zip(stencil.behind[::-1], stencil.ahead[::-1], strict=True) for side in pair]
+    padded = F.pad(x[:, first:].unflatten(1, grid), (0, 0, *sides)).movedim(-1, 1)
+    kernel = F.pad(weight, (0, 0, stencil.skipped, 0)).flip(0).T.reshape(-1, 1, *stencil.shape)
+    sums = _CONVOLVE[len(grid) - 1](padded, kernel, groups=len(kernel)).flatten(2).mT
+    return (F.pad(sums, (0, 0, 1, 0)) if first else sums)[:, start:stop]
+
+
+def _by_definition(x: Tensor, weight: Tensor, near: Neighbours) -> Tensor:
+    stencil, grid, (start, stop), pairs = near
+    first, tokens = int(stencil.class_token), torch.arange(start, stop, device=x.device)
+    strides = [max(math.prod(grid[axis + 1 :]), 1) for axis in range(len(grid))]
+    total = x.new_zeros(len(x), stop - start, x.shape[2])
+    for offset, row in zip(stencil.offsets, weight, strict=True):
+        source, on_grid = tokens, tokens >= first
+        for step, size, stride in zip(offset, grid, strides, strict=True):
+            place = (tokens - first) // stride % max(size, 1) - step
+            source, on_grid = source - step * stride, on_grid & (place >= 0) & (place < size)
+        source = source * on_grid
+        takes_part = on_grid if pairs is None else on_grid & pairs[:, tokens - start, source]
+        total = total + x[:, source].where(takes_part[..., None], 0) * row
+    return total
+
+
+class _Convolve(NamedTuple):
+    near: Neighbours
+    parts: int
+    head_dim: int
+    position: int
+    backend: str
+
+    def stock(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        x, weight = inputs
+        assert x is not None
+        stencil, grid, (start, stop), _ = self.near
+        y = x[:, start:stop] if weight is None else x[:, start:stop] + window_sum(x, weight, self.near, self.backend)
+        parts = y.chunk(self.parts, 2)
+        if not self.head_dim:
+            return parts
+        q, k = (
+            part.unflatten(2, (part.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2) for part in parts[:2]
+        )
+        turned = rope.rotate(q, k, grid, stencil.class_token, self.position + start)
+        return *(part.transpose(1, 2).flatten(2) for part in turned), *parts[2:]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, weight = inputs
+        return window_kernel.forward(x, weight, *self.near[:3], self.parts, self.head_dim, self.position)
+
+    def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = inputs
+        return window_kernel.backward(grads, x, weight, *self.near[:3], self.head_dim, self.position)[:2]
+
+
+class _Gate(NamedTuple):
+    near: Neighbours
+    backend: str
+
+    def stock(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        base, gate, x, weight = inputs
+        return (base + gate * window_sum(x, weight, self.near, self.backend),)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        base, gate, x, weight = inputs
+        return window_kernel.forward(x, weight, *self.near[:3], base=base, gate=gate)
+
+    def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        _, gate, x, weight = inputs
+        x_grad, weight_grad, gate_grad = window_kernel.backward(grads, x, weight, *self.near[:3], gate=gate)
+        return grads[0], gate_grad, x_grad, weight_grad

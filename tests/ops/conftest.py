@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from translution.ops import native
+
+
+@pytest.fixture(params=native.INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    if request.param not in native.libraries():
+        pytest.skip(f"this processor does not run {request.param}")
+    monkeypatch.setenv("TRANSLUTION_ISA", request.param)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
