@@ -1,4 +1,4 @@
-// Plain attention in float32 for short inputs, where PyTorch's kernel spends most of its time around its products.
+// Plain attention in float32 for up to a few thousand keys. PyTorch's kernel spends much of its time around its products.
 // A panel of queries fills the vector lanes, so the softmax needs no sum across lanes. Backward recomputes the weights.
 #pragma once
 
@@ -36,14 +36,17 @@ class AttentionWorker {
         k_grad_(call.q_grad.data ? call.keys * width_ : 0),
         v_grad_(call.q_grad.data ? call.keys * width_ : 0) {}
 
-  void run(Index b, Index h) {
+  // Forward, several workers may share a head: this one takes every `shares`-th panel, from panel `share` on.
+  void run(Index b, Index h, Index share = 0, Index shares = 1) {
     b_ = b, h_ = h;
     const bool backward = call_.q_grad.data;
     call_.k.pack(b, h, 0, call_.keys, call_.head_dim, k_.get(), scale_);
     call_.v.pack(b, h, 0, call_.keys, call_.head_dim, v_.get());
     if (backward) clear(k_grad_.get(), call_.keys * width_), clear(v_grad_.get(), call_.keys * width_);
+    Index panel = 0;
     for (first_ = 0; first_ < call_.queries; first_ += count_) {
       count_ = next_panel<float>(call_.queries - first_);
+      if (panel++ % shares != share) continue;
       keys_ = call_.causal ? first_ + count_ : call_.keys;
       with_vectors<float>(count_, [&](auto vectors) { backward ? panel_backward<vectors()>() : panel_forward<vectors()>(); });
     }
@@ -142,9 +145,11 @@ inline void run_attention(const AttentionCall& call) {
   const Index items = call.batch * call.heads, parts = std::min(call.threads, items);
   std::deque<AttentionWorker> workers;
   for (Index part = 0; part < parts; ++part) workers.emplace_back(call);
+  const Index unshared = call.q_grad.data ? items : items / parts * parts;  // forward, all share the heads left over
   in_parallel(parts, [&](Index part) {
-    for (Index item = items * part / parts; item < items * (part + 1) / parts; ++item) {
+    for (Index item = unshared * part / parts; item < unshared * (part + 1) / parts; ++item) {
       workers[part].run(item / call.heads, item % call.heads);
     }
+    for (Index item = unshared; item < items; ++item) workers[part].run(item / call.heads, item % call.heads, part, parts);
   });
 }

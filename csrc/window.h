@@ -24,8 +24,8 @@ struct WindowCall {
   Index first, count;        // the tokens that get an output
   Index parts, width;        // x is `parts` features side by side, each with its own output
   Index head_dim, position;  // for RoPE on the first two parts, unless head_dim is 0; and the position of x's first token
-  Index rank, class_token, causal;
   Index grid[kAxes], behind[kAxes], ahead[kAxes];  // δ runs from −ahead to behind. Missing axes come first, of size 1.
+  Index rank, class_token, causal;
   const void* weight;  // (offsets, parts × width), or null for no sum
   void* weight_grad;
   Rows x, x_grad;        // a call with x_grad is a backward call

@@ -46,7 +46,8 @@ def formula(layer, x, grid, box, mask):
         return out
 
     features = x @ layer.proj.weight.T
-    q, k, v, *gate = (features + window_sum(features, layer.conv_weight)).split(layer.inner, 2)
+    features = features if layer.conv_weight is None else features + window_sum(features, layer.conv_weight)
+    q, k, v, *gate = features.split(layer.inner, 2)
     q, k, by_head = (part.unflatten(2, (layer.heads, -1)) for part in (q, k, v))
     q, k = (turned(q), turned(k)) if layer.rope else (q, k)
     scores = torch.einsum("bihd,bjhd->bhij", q, k) / layer.head_dim**0.5
@@ -68,6 +69,7 @@ def test_the_formula(data, primer, order):
         box[0] = range(sizes[0]) if layer.geometry.causal else box[0]
     else:
         options = {"head_dim": data.draw(st.sampled_from([1, 2, 7, 8])), "rope": data.draw(st.booleans())}
+        options["conv"] = data.draw(st.sampled_from([True, True, False]))
         layer = DepthwiseTranslution(5, 2, built, radius=[size - 1 for size in sizes], **options, **order).double()
         box = [range(1 - size, size) for size in sizes]
     tokens = layer.geometry.tokens(grid)

@@ -13,6 +13,7 @@ VARIANTS = [
     "attention:position=shaw,taps=3",
     "depthwise:radius=1,rope=false,max_distance=2",
     "depthwise:radius=9,backend=torch",
+    "depthwise:conv=false",
     *(f"synthesizer:kind={kind}" for kind in ("random", "fixed", "factorised-dense", "factorised-random")),
     "synthesizer:kind=dense/random/dot",
     "gmlp:matrix=dense",

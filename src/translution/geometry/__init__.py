@@ -3,6 +3,6 @@
 from translution.geometry.blocks import query_blocks
 from translution.geometry.plan import FarRow, Plan, Workload, plan_pairs
 from translution.geometry.rules import Geometry, Window, as_grid
-from translution.geometry.stencil import Stencil
+from translution.geometry.stencil import Neighbours, Stencil
 
-__all__ = ["FarRow", "Geometry", "Plan", "Stencil", "Window", "Workload", "as_grid", "plan_pairs", "query_blocks"]
+__all__ = ["FarRow", "Geometry", "Neighbours", "Plan", "Stencil", "Window", "Workload", "as_grid", "plan_pairs", "query_blocks"]

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
+from torch import Tensor
+
 from translution import checks
-from translution.geometry.rules import Geometry, per_axis
+from translution.geometry.rules import Geometry, Span, per_axis
 
 MAX_AXES = 3
 MAX_OFFSETS = 4096
@@ -54,6 +56,15 @@ class Stencil(NamedTuple):
         for size, ahead in zip(self.shape, self.ahead, strict=True):
             count = count * size + ahead
         return count * self.causal
+
+
+class Neighbours(NamedTuple):
+    """Who is near whom in one call."""
+
+    stencil: Stencil
+    grid: tuple[int, ...]
+    outputs: Span  # the tokens that get a result
+    pairs: Tensor | None = None  # (batch, outputs, tokens), True for the pairs that take part
 
 
 def _checked(geometry: Geometry, behind: list[int], ahead: list[int], given: str) -> Stencil:

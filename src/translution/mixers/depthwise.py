@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from translution import checks
 from translution.geometry import Geometry, Stencil
 from translution.mixers.base import Grid
 from translution.mixers.cache import Cache
@@ -31,6 +32,7 @@ class DepthwiseTranslution(DotProductMixer):
         head_dim: the width of a head. Unset: `dim // heads`.
         causal: whether a token sees only itself and those before it, in row-major order.
         class_token: whether one token comes before the grid's.
+        conv: False leaves out the second line.
         rope: whether Q and K get rotary positions. An odd head's last channel is not turned.
         max_distance: how far attention reaches, for all axes or for each. Unset: everywhere.
         dropout: on the attention weights.
@@ -47,6 +49,7 @@ class DepthwiseTranslution(DotProductMixer):
         head_dim: int | None = None,
         causal: bool = False,
         class_token: bool = False,
+        conv: bool = True,
         rope: bool = True,
         max_distance: int | Sequence[int | None] | None = None,
         dropout: float = 0.0,
@@ -63,6 +66,7 @@ class DepthwiseTranslution(DotProductMixer):
             head_dim=head_dim,
             parts=4,
             stencil=Stencil.of_radius(geometry, self.radius),
+            conv=checks.flag("conv", conv),
             rope=rope,
             dropout=dropout,
             backend=backend,
@@ -74,7 +78,8 @@ class DepthwiseTranslution(DotProductMixer):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        nn.init.uniform_(self.near_weight, -0.87, 0.87)
+        bound = (6 / len(self.near_weight)) ** 0.5
+        nn.init.uniform_(self.near_weight, -bound, bound)
 
     def forward(
         self,
@@ -94,12 +99,13 @@ class DepthwiseTranslution(DotProductMixer):
             q, gate = q[:, queries[0] : queries[1]], gate[:, queries[0] : queries[1]]
         if mask is not None and mask.ndim == 2:
             v = self._zero_padding(v, mask, mask.shape[1])
+        q, k = self._by_head(q), self._by_head(k)
         if cache is not None:
             k, v = cache.extend({"k": k, "v": v}, self.geometry.axes[0].max_distance).values()
 
-        far = self._attend_window({"q": self._by_head(q)}, {"k": self._by_head(k), "v": self._by_head(v)}, window, mask)
+        far = self._attend_window({"q": q}, {"k": k, "v": self._by_head(v)}, window, mask)
         near = self._neighbours(window, mask, window.keys[0][0], window.queries)
         return self.out(add_gated_sum(far, gate, v, self.near_weight, near, self.backend))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, radius={self.radius}"
+        return f"{super().extra_repr()}, radius={self.radius}" + ", conv=False" * (self.conv_weight is None)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Stencil, Window
+from translution.geometry import Geometry, Neighbours, Stencil, Window
 from translution.geometry.rules import Span
 from translution.mixers.base import ABILITIES, join_heads
 from translution.mixers.blockwise import allowed_pairs, fused_attention, mask_of
@@ -12,11 +12,11 @@ from translution.mixers.cache import Cache, Features
 from translution.mixers.softmax import SoftmaxMixer
 from translution.ops import BACKENDS
 from translution.ops.attention import plain_attention
-from translution.ops.window import Neighbours, convolve_and_rotate
+from translution.ops.window import convolve_and_rotate
 
 
 class DotProductMixer(SoftmaxMixer):
-    """`proj` gives `parts` features of each token, starting with Q, K and V. With a `stencil`, each is convolved."""
+    """`proj` gives `parts` features of each token, starting with Q, K and V. With `conv`, each is convolved."""
 
     def __init__(
         self,
@@ -26,7 +26,8 @@ class DotProductMixer(SoftmaxMixer):
         *,
         head_dim: int | None,
         parts: int,
-        stencil: Stencil | None,
+        stencil: Stencil,
+        conv: bool,
         rope: bool,
         dropout: float,
         backend: str,
@@ -36,10 +37,10 @@ class DotProductMixer(SoftmaxMixer):
         super().__init__(dim, heads, geometry, head_dim, rope, dropout)
         self.supports = tuple(ABILITIES)
         self.backend = checks.one_of("backend", backend, BACKENDS)
-        self.parts, self.stencil = parts, stencil or Stencil.empty(geometry)
+        self.parts, self.stencil = parts, stencil
         self.proj = nn.Linear(dim, parts * self.inner, bias=False, device=device, dtype=dtype)
         self.out = nn.Linear(self.inner, dim, device=device, dtype=dtype)
-        self.conv_weight = None if stencil is None else self._window_weight(parts)
+        self.conv_weight = self._window_weight(parts) if conv else None
 
     def reset_parameters(self) -> None:
         if self.conv_weight is not None:

@@ -1,4 +1,4 @@
-"""Attention with no mask: on the native kernel for short inputs, and on PyTorch's for the rest."""
+"""Attention with no mask: on the native kernel where that suits, and else on PyTorch's."""
 
 import ctypes
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from translution.ops import native
 from translution.ops.dense import View, token_major
 from translution.ops.fused import can_run, last_contiguous, run_kernel
 
-_MOST_KEYS = 1024  # past this, the keys and their gradients outgrow the cache
+_MOST_KEYS = 4096  # the kernel does not tile the keys, so past this they outgrow the cache
 _FEWEST_QUERIES = 8  # for fewer, as in decoding, packing the keys costs more than it saves without a backward pass
 
 

@@ -4,11 +4,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from translution.ops import dispatch, native
 
 _PLAIN = (Tensor, nn.Parameter)
+_CPU = torch.device("cpu")
 
 
 class Operator(Protocol):
@@ -26,19 +27,27 @@ def can_run(backend: str, *tensors: Tensor, dtypes: tuple[torch.dtype, ...] = (t
     if backend not in ("auto", "native") or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     dtype = tensors[0].dtype
-    if dtype not in dtypes or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+    if dtype not in dtypes or _is_transformed():
         return False
     for x in tensors:
-        if type(x) not in _PLAIN or x.dtype != dtype or not x.is_cpu or not x.numel() or not torch._C._has_storage(x):
+        if type(x) not in _PLAIN or x.dtype != dtype or not x.is_cpu or not x.numel():
             return False
-        if unpack_dual(x).tangent is not None:
-            return False
-    return native.unsupported(tensors[0].device, dtype) is None
+    return native.unsupported(_CPU, dtype) is None
+
+
+def _is_transformed() -> bool:
+    """Whether `torch.func`, a dispatch mode such as the FLOP counter, or forward-mode differentiation is at work."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or forward_ad._current_level >= 0
+    )
 
 
 def check_available(backend: str, x: Tensor) -> None:
     """Raises if the kernels were asked for by name and cannot run, and warns once if "auto" finds none on a CPU."""
-    if not torch.compiler.is_compiling() and (backend == "native" or (backend == "auto" and x.is_cpu)):
+    wanted = backend == "native" or (backend == "auto" and x.is_cpu)
+    if wanted and not torch.compiler.is_compiling() and native.unsupported(x.device, x.dtype):
         dispatch.resolve(backend, x.device, x.dtype)
 
 
@@ -61,7 +70,8 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         differentiable = torch.is_grad_enabled()
-        if not differentiable and can_run("native", *grads, dtypes=(grads[0].dtype,)):
+        batched = not all(map(torch._C._has_storage, grads))
+        if not differentiable and not batched and can_run("native", *grads, dtypes=(grads[0].dtype,)):
             return None, *ctx.operator.backward(grads, *ctx.saved_tensors)
         # Second derivatives and batched gradients go through the stock calls. Fresh views keep apart inputs that were
         # computed from each other.

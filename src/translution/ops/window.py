@@ -12,23 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from translution.geometry import Stencil
-from translution.geometry.rules import Span
+from translution.geometry import Neighbours
 from translution.geometry.stencil import MAX_AXES
 from translution.ops import rope, window_kernel
 from translution.ops.fused import can_run, run_kernel
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
 _KERNEL_DTYPES = (torch.float32, torch.float64)
-
-
-class Neighbours(NamedTuple):
-    """Who is near whom in one call."""
-
-    stencil: Stencil
-    grid: tuple[int, ...]
-    outputs: Span  # the tokens that get a result
-    pairs: Tensor | None = None  # (batch, outputs, tokens), True for the pairs that take part
 
 
 def convolve_and_rotate(
@@ -105,11 +95,11 @@ class _Convolve(NamedTuple):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, weight = inputs
-        return window_kernel.forward(x, weight, *self.near[:3], self.parts, self.head_dim, self.position)
+        return window_kernel.forward(x, weight, self.near, self.parts, (self.head_dim, self.position))
 
     def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = inputs
-        return window_kernel.backward(grads, x, weight, *self.near[:3], self.head_dim, self.position)[:2]
+        return window_kernel.backward(grads, x, weight, self.near, (self.head_dim, self.position))[:2]
 
 
 class _Gate(NamedTuple):
@@ -122,9 +112,9 @@ class _Gate(NamedTuple):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         base, gate, x, weight = inputs
-        return window_kernel.forward(x, weight, *self.near[:3], base=base, gate=gate)
+        return window_kernel.forward(x, weight, self.near, base=base, gate=gate)
 
     def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         _, gate, x, weight = inputs
-        x_grad, weight_grad, gate_grad = window_kernel.backward(grads, x, weight, *self.near[:3], gate=gate)
+        x_grad, weight_grad, gate_grad = window_kernel.backward(grads, x, weight, self.near, gate=gate)
         return grads[0], gate_grad, x_grad, weight_grad

@@ -1,111 +1,87 @@
-"""Hands the tensors of `ops/window.py` to `csrc/window.h`."""
+"""Hands the tensors of `ops/window.py` to `csrc/window.h`. Decoding calls this for each token, so it is kept lean."""
 
-import ctypes
+import struct
 from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from translution.geometry import Stencil
-from translution.geometry.rules import Span
+from translution.geometry import Neighbours, Stencil
 from translution.geometry.stencil import MAX_AXES
 from translution.ops import native
-from translution.ops.fused import last_contiguous
 
-_SIZES = ("batch", "tokens", "threads", "first", "count", "parts", "width", "head_dim", "position")
-_OPERANDS = ("x", "x_grad", "base", "gate", "gate_grad", "out0", "out1", "out2", "out3")
-
-
-class _Rows(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_void_p), ("batch_stride", ctypes.c_int64), ("token_stride", ctypes.c_int64)]
-
-
-class _Shape(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in ("rank", "class_token", "causal")),
-        *((name, ctypes.c_int64 * MAX_AXES) for name in ("grid", "behind", "ahead")),
-    ]
-
-
-class _Call(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in _SIZES),
-        ("shape", _Shape),
-        *((name, ctypes.c_void_p) for name in ("weight", "weight_grad")),
-        *((name, _Rows) for name in _OPERANDS),
-    ]
+# `WindowCall`: sizes, the window's shape, the weight and its gradient, then nine operands of an address and two strides.
+_CALL = struct.Struct("9q 12q 2P" + " P2q" * 9)
+_MOST_PARTS = 4
 
 
 def forward(
     x: Tensor,
     weight: Tensor | None,
-    stencil: Stencil,
-    grid: tuple[int, ...],
-    outputs: Span,
+    near: Neighbours,
     parts: int = 1,
-    head_dim: int = 0,
-    position: int = 0,
-    **gating: Tensor,
+    rope: tuple[int, int] = (0, 0),
+    base: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """The parts of the result. `gating` is `base` and `gate`, or nothing."""
-    shape = x.shape[0], outputs[1] - outputs[0], x.shape[2] // parts
-    results = tuple([x.new_empty(shape) for _ in range(parts)])
-    _run(x, weight, None, stencil, grid, outputs, head_dim, position, results, gating)
-    return results
+    """The parts of the result. `rope` is the head's width and the first token's position."""
+    shape = x.shape[0], near.outputs[1] - near.outputs[0], x.shape[2] // parts
+    if base is not None and gate is not None and not base.shape == gate.shape == shape:
+        raise ValueError(f"base and gate must have shape {shape}, got {tuple(base.shape)} and {tuple(gate.shape)}")
+    results = [x.new_empty(shape) for _ in range(parts)]
+    _run(x, weight, None, near, rope, (None, base, gate, None), results)
+    return tuple(results)
 
 
 def backward(
     grads: Sequence[Tensor],
     x: Tensor,
     weight: Tensor | None,
-    stencil: Stencil,
-    grid: tuple[int, ...],
-    outputs: Span,
-    head_dim: int = 0,
-    position: int = 0,
+    near: Neighbours,
+    rope: tuple[int, int] = (0, 0),
     gate: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     """The gradients of `x`, `weight` and `gate`."""
-    named = {"x_grad": x.new_empty(x.shape)}
-    if gate is not None:
-        named |= {"gate": gate, "gate_grad": gate.new_empty(gate.shape)}
-    weight_grad = None if weight is None else weight.new_empty(weight.shape)
-    _run(x, weight, weight_grad, stencil, grid, outputs, head_dim, position, grads, named)
-    return named["x_grad"], weight_grad, named.get("gate_grad")
+    x_grad, weight_grad, gate_grad = (None if t is None else t.new_empty(t.shape) for t in (x, weight, gate))
+    _run(x, weight, weight_grad, near, rope, (x_grad, None, gate, gate_grad), grads)
+    return x_grad, weight_grad, gate_grad
 
 
 @lru_cache(maxsize=64)
-def _shape(stencil: Stencil, grid: tuple[int, ...]) -> tuple[_Shape, int]:
-    """The struct, and how many rows a weight must have."""
-    ones, zeros = (1,) * (MAX_AXES - len(grid)), (0,) * (MAX_AXES - len(grid))
-    axes = ones + grid, zeros + stencil.behind, zeros + stencil.ahead
-    return _Shape(len(grid), stencil.class_token, stencil.causal, *axes), len(stencil.offsets)
+def _axes(stencil: Stencil) -> tuple[tuple[int, ...], int]:
+    """The stencil's part of a call, and how many rows its weight has."""
+    missing = (0,) * (MAX_AXES - len(stencil.behind))
+    flags = len(stencil.behind), stencil.class_token, stencil.causal
+    return (*missing, *stencil.behind, *missing, *stencil.ahead, *flags), len(stencil.offsets)
 
 
 def _run(
     x: Tensor,
     weight: Tensor | None,
     weight_grad: Tensor | None,
-    stencil: Stencil,
-    grid: tuple[int, ...],
-    outputs: Span,
-    head_dim: int,
-    position: int,
+    near: Neighbours,
+    rope: tuple[int, int],
+    operands: Sequence[Tensor | None],
     results: Sequence[Tensor],
-    named: dict[str, Tensor],
 ) -> None:
-    (batch, tokens, channels), (shape, rows), parts = x.shape, _shape(stencil, grid), len(results)
-    count, width = outputs[1] - outputs[0], channels // parts
+    """`operands` is the gradient of `x`, the base, the gate and the gate's gradient."""
+    (batch, tokens, channels), (stencil, grid, (start, stop), _), parts = x.shape, near, len(results)
+    axes, rows = _axes(stencil)
+    fields = [batch, tokens, torch.get_num_threads(), start, stop - start, parts, channels // parts, *rope]
+    fields += (1,) * (MAX_AXES - len(grid)) + grid + axes
     if weight is not None:
         weight = weight.contiguous()
         if weight.shape != (rows, channels):
             raise ValueError(f"the window's weight must have shape {(rows, channels)}, got {tuple(weight.shape)}")
-    if "base" in named and not named["base"].shape == named["gate"].shape == (batch, count, width):
-        raise ValueError(f"base and gate must have shape {(batch, count, width)}, got {tuple(named['gate'].shape)}")
-    sizes = batch, tokens, torch.get_num_threads(), outputs[0], count, parts, width, head_dim, position
-    call, held = _Call(*sizes, shape, *native.addresses((weight, weight_grad))), []
-    for name, tensor in (("x", x), *named.items(), *zip(_OPERANDS[-4:], results, strict=False)):
-        held.append(tensor := last_contiguous(tensor))
-        setattr(call, name, (tensor.data_ptr(), *tensor.stride()[:2]))
-    native.check(native.kernels().window(ctypes.byref(call), x.element_size()), x)
+    fields += 0 if weight is None else weight.data_ptr(), 0 if weight_grad is None else weight_grad.data_ptr()
+    copies = []  # alive until the kernel returns
+    for tensor in (x, *operands, *results, *[None] * (_MOST_PARTS - parts)):
+        if tensor is None:
+            fields += 0, 0, 0
+            continue
+        if (strides := tensor.stride())[2] != 1:
+            copies.append(tensor := tensor.contiguous())
+            strides = tensor.stride()
+        fields += tensor.data_ptr(), strides[0], strides[1]
+    native.check(native.kernels().window(_CALL.pack(*fields), x.element_size()), x)
