@@ -72,7 +72,7 @@ def test_fixed_weights_in_a_window_give_convolution(backend):
     geometry, image, table = Geometry.create((4, 5)), torch.randn(2, 3, 4, 5), torch.randn(7, 9, 3, 6)
     places = torch.cartesian_prod(torch.arange(4), torch.arange(5))
     weights = ((places[:, None] - places).abs().amax(2) <= 1).float().expand(2, 2, 20, 20)
-    y = pair_values(weights, image.flatten(2).mT, table.flatten(0, 1), geometry, geometry.whole((4, 5)), backend)
+    y = pair_values(weights, image.flatten(2).mT, table.flatten(0, 1), geometry, geometry.all_pairs((4, 5)), backend)
     kernel = table[2:5, 3:6].flip(0, 1).permute(3, 2, 0, 1)
     torch.testing.assert_close(y, conv2d(image, kernel, padding=1).flatten(2).mT)
 
@@ -84,7 +84,7 @@ def test_sharing_equals_copied_rows(kind, case):
     options, grid = case
     shared = kind(4, 2, **options)
     plain = kind(4, 2, grid, causal=options["causal"], class_token=options["class_token"])
-    pairs = (*plain.geometry.whole(grid).tokens("cpu"), grid)
+    pairs = (*plain.geometry.all_pairs(grid).tokens("cpu"), grid)
     attends = shared.geometry.attends(*pairs)
     source = torch.zeros(plain.geometry.rows, dtype=torch.long)
     source[plain.geometry.row(*pairs)[attends]] = shared.geometry.row(*pairs)[attends]

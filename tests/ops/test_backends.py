@@ -139,9 +139,9 @@ def test_query_blocks_equal_one_block(case):
     layer, x, call = case
     expected = results(layer, x, "reference", torch.float64, **call)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"WHOLE_TOKENS": 3, "SMALLEST_BLOCK": 1, "LARGEST_BLOCK": 4}.items():
+        for name, value in {"UNBLOCKED_TOKENS": 3, "SMALLEST_BLOCK": 1, "LARGEST_BLOCK": 4}.items():
             patch.setattr(blocks, name, value)
-        patch.setattr(blockwise, "WHOLE_TOKENS", 6)
+        patch.setattr(blockwise, "UNBLOCKED_TOKENS", 6)
         patch.setattr(blockwise, "PIECE", 5)
         assert_agrees(results(layer, x, "native", torch.float64, **call), expected, 1e-11)
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cases import geometries
-from translution.geometry import Geometry, Window, Workload, blocks, plan_pairs, query_blocks
+from translution.geometry import Geometry, Region, Workload, blocks, plan_pairs, query_blocks
 
 
 def spelled_out(options, grid):
@@ -61,7 +61,7 @@ def test_rows_and_plan_follow_the_rules(case, data):
     options, grid = case
     geometry, (expected, rows) = Geometry.create(**options), spelled_out(options, grid)
     assert geometry.rows == rows
-    query, key = geometry.whole(grid).tokens("cpu")
+    query, key = geometry.all_pairs(grid).tokens("cpu")
     row, attends = geometry.row(query, key, grid), geometry.attends(query, key, grid)
     assert 0 <= row.min() <= row.max() < rows
     assert {(i, j): row[i, j].item() for i, j in attends.nonzero().tolist()} == expected
@@ -70,12 +70,12 @@ def test_rows_and_plan_follow_the_rules(case, data):
         return sorted(data.draw(st.integers(0, geometry.tokens(grid))) for _ in range(count))
 
     (low, high), (a, b, c, d) = ends(2), ends(4)
-    for window in (geometry.whole(grid), Window(grid, (low, high), ((a, b), (c, d)))):
-        keys = [token for span in window.keys for token in range(*span)]
+    for region in (geometry.all_pairs(grid), Region(grid, (low, high), ((a, b), (c, d)))):
+        keys = [token for span in region.keys for token in range(*span)]
         planned = [
-            ((i + window.queries[0], keys[j]), row) for row, i, j in plan_pairs(geometry, window).pairs().tolist()
+            ((i + region.queries[0], keys[j]), row) for row, i, j in plan_pairs(geometry, region).pairs().tolist()
         ]
-        wanted = [((i, j), row) for (i, j), row in expected.items() if i in range(*window.queries) and j in keys]
+        wanted = [((i, j), row) for (i, j), row in expected.items() if i in range(*region.queries) and j in keys]
         assert sorted(planned) == sorted(wanted)
 
 
@@ -85,18 +85,18 @@ def test_blocks_cover_each_query_once_with_all_its_keys(case):
     options, grid = case
     geometry = Geometry.create(**options)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"WHOLE_TOKENS": 4, "SMALLEST_BLOCK": 2, "LARGEST_BLOCK": 5}.items():
+        for name, value in {"UNBLOCKED_TOKENS": 4, "SMALLEST_BLOCK": 2, "LARGEST_BLOCK": 5}.items():
             patch.setattr(blocks, name, value)
-        parts = query_blocks(geometry, geometry.whole(grid))
-    covered = torch.zeros(geometry.whole(grid).shape, dtype=torch.long)
+        parts = query_blocks(geometry, geometry.all_pairs(grid))
+    covered = torch.zeros(geometry.all_pairs(grid).shape, dtype=torch.long)
     for part in parts:
         covered.index_put_(part.tokens("cpu"), torch.tensor(1), accumulate=True)
-    assert (covered[geometry.attends(*geometry.whole(grid).tokens("cpu"), grid)] == 1).all()
+    assert (covered[geometry.attends(*geometry.all_pairs(grid).tokens("cpu"), grid)] == 1).all()
 
 
 def test_a_clipped_plan_is_a_band_and_one_far_row():
     geometry = Geometry.create(2048, causal=True, sharing="clip", radius=16)
-    plan = plan_pairs(geometry, Window((2048,), (1024, 1536), ((0, 1536),)), Workload(1, 192, 192, 3, 3e6))
+    plan = plan_pairs(geometry, Region((2048,), (1024, 1536), ((0, 1536),)), Workload(1, 192, 192, 3, 3e6))
     assert np.array_equal(plan.runs[:, 0], range(16))
     assert [row.row for row in plan.far] == [16]
 
@@ -105,6 +105,6 @@ def test_a_clipped_plan_is_a_band_and_one_far_row():
 def test_work_is_linear_with_max_distance(options):
     def work(length):
         geometry = Geometry.create(length, max_distance=64, **options)
-        return sum(math.prod(block.shape) for block in query_blocks(geometry, geometry.whole((length,))))
+        return sum(math.prod(block.shape) for block in query_blocks(geometry, geometry.all_pairs((length,))))
 
     assert work(20_480) <= 10.5 * work(2048)

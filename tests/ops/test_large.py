@@ -5,7 +5,7 @@ import mmap
 import pytest
 import torch
 
-from translution.geometry import Geometry, Window, plan_pairs
+from translution.geometry import Geometry, Region, plan_pairs
 from translution.ops import native, pair_scores, pair_values
 
 
@@ -17,21 +17,21 @@ def untouched(*shape):
 def test_a_table_past_32_bits(backend):
     length, width = 2**19 + 8, 64
     geometry, table = Geometry.create(length, causal=True), untouched(length, width, width)
-    window = Window((length,), (length - 1, length), ((0, 4),))
+    region = Region((length,), (length - 1, length), ((0, 4),))
     table[-4:].normal_()
     x, weights = torch.randn(2, 4, width), torch.randn(2, 1, 1, 4)
     projected = torch.einsum("bji,jio->bjo", x, table[-4:].flip(0))
-    values = pair_values(weights, x, table, geometry, window, backend)
+    values = pair_values(weights, x, table, geometry, region, backend)
     torch.testing.assert_close(values, weights[:, 0] @ projected, atol=1e-3, rtol=0)
-    scores = pair_scores(x[:, :1], x, None, table, 1, geometry, window, backend)
+    scores = pair_scores(x[:, :1], x, None, table, 1, geometry, region, backend)
     torch.testing.assert_close(scores[:, 0], x[:, :1] @ projected.mT, atol=1e-3, rtol=0)
 
 
 def test_weights_past_32_bits():
     batch, length = 2**11 + 1, 2**10
     geometry, weights = Geometry.create(length, max_distance=0), untouched(batch, 1, length, length)
-    plan = plan_pairs(geometry, geometry.whole((length,)))
-    plan = type(plan)(geometry, plan.window, plan.runs * [1, 1, 1, 0] + [0, length - 2, length - 2, 2], ())
+    plan = plan_pairs(geometry, geometry.all_pairs((length,)))
+    plan = type(plan)(geometry, plan.region, plan.runs * [1, 1, 1, 0] + [0, length - 2, length - 2, 2], ())
     weights[:, 0, -1, -1] = torch.randn(batch)
     x, table = torch.randn(batch, length, 1), torch.randn(1, 1, 1)
     out = native.values_forward(plan, weights, x, table)

@@ -9,7 +9,7 @@ from translution.geometry import Geometry, plan_pairs
 from translution.ops import native, pair_scores, pair_values
 
 GEOMETRY = Geometry.create((2, 2), class_token=True)
-WINDOW, FLAT = GEOMETRY.whole((2, 2)), [2, 2, 0, 5, 0, 5]
+REGION, FLAT = GEOMETRY.all_pairs((2, 2)), [2, 2, 0, 5, 0, 5]
 
 
 def rand(*shape):
@@ -30,12 +30,12 @@ class TestEachBackend:
     @pytest.mark.parametrize("relative", ["qk", "q", "k"])
     def test_scores(self, backend, relative):
         inputs = score_inputs(relative)
-        assert torch.autograd.gradcheck(lambda *x: pair_scores(*x, 2, GEOMETRY, WINDOW, backend), inputs)
+        assert torch.autograd.gradcheck(lambda *x: pair_scores(*x, 2, GEOMETRY, REGION, backend), inputs)
         torch.library.opcheck(torch.ops.translution.pair_scores, (*inputs, 2, GEOMETRY.text, FLAT, backend))
 
     def test_values(self, backend):
         inputs = value_inputs()
-        assert torch.autograd.gradcheck(lambda *x: pair_values(*x, GEOMETRY, WINDOW, backend), inputs)
+        assert torch.autograd.gradcheck(lambda *x: pair_values(*x, GEOMETRY, REGION, backend), inputs)
         torch.library.opcheck(torch.ops.translution.pair_values, (*inputs, GEOMETRY.text, FLAT, backend))
 
     def test_backward_ops(self, backend):
@@ -47,8 +47,8 @@ class TestEachBackend:
 
     def test_strided_inputs(self, backend):
         inputs = [x.mT.contiguous().mT for x in value_inputs()]
-        expected = pair_values(*inputs, GEOMETRY, WINDOW, "reference")
-        torch.testing.assert_close(pair_values(*inputs, GEOMETRY, WINDOW, backend), expected)
+        expected = pair_values(*inputs, GEOMETRY, REGION, "reference")
+        torch.testing.assert_close(pair_values(*inputs, GEOMETRY, REGION, backend), expected)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ class TestEachBackend:
         (3, None, r"keys must have shape \(2, 5, 4\)"),
         (4, 3, "heads must divide the table's 4 outputs, got 3"),
         (4, 0, "heads must divide"),
-        (6, [2, 2, 1, 6, 0, 5], "a window must be"),
-        (6, [2, 2, -1, 4, 0, 5], "a window must be"),
+        (6, [2, 2, 1, 6, 0, 5], "a region must be"),
+        (6, [2, 2, -1, 4, 0, 5], "a region must be"),
         (6, [4, 1, 0, 5, 0, 5], "larger than the grid"),
     ],
 )
@@ -85,7 +85,7 @@ def test_values_backward_refuses_a_short_tensor(index):
 
 @pytest.mark.parametrize(("column", "value"), [(0, 12), (0, 0), (1, 5), (1, -1), (2, 5), (3, 9), (3, 0)])
 def test_kernels_refuse_a_plan_out_of_bounds(column, value):
-    plan = plan_pairs(GEOMETRY, WINDOW)
+    plan = plan_pairs(GEOMETRY, REGION)
     runs = plan.runs.copy()
     runs[-1, column] = value
     with pytest.raises(ValueError, match="plan does not fit"):

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from translution import create_model
 from translution.data.loading import open_data
 from translution.training.loop import train
-from translution.training.plan import choose_patch
 from translution.training.progress import Progress
+from translution.training.setup import choose_patch
 
 STEPS, WARM = 18, 3
 

@@ -64,7 +64,7 @@ def compile_case(dtype, width, heads, batch, which):
     torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
     dtype, width, heads, batch = getattr(torch, dtype.replace("tf32", "float32")), int(width), int(heads), int(batch)
     geometry = Geometry.create((14, 14), class_token=True)
-    plan = plan_pairs(geometry, geometry.whole((14, 14)))
+    plan = plan_pairs(geometry, geometry.all_pairs((14, 14)))
     x = torch.empty(batch, 197, width, dtype=dtype, device="meta")
     weights, table = x.new_empty(batch, heads, 197, 197), torch.empty(geometry.rows, width, width, device="meta")
     if which == "first":

@@ -40,7 +40,7 @@ def assert_cover(segments, counts):
 )
 def test_schedules_hold_each_pair_once(case, side, group, wanted):
     geometry = Geometry.create(**case[0])
-    plan = plan_pairs(geometry, geometry.whole(case[1]))
+    plan = plan_pairs(geometry, geometry.all_pairs(case[1]))
     steps, segments = schedule.by_token(plan, side, group, CPU, wanted)
     step, member = np.nonzero(steps.partners.numpy() >= 0)
     own = np.repeat(np.arange(len(steps.counts)), steps.counts)[step] * group + member
@@ -62,7 +62,7 @@ def launches(monkeypatch):
     def step(grid, batch=64, dtype=torch.bfloat16, **options):
         seen.clear()
         geometry = Geometry.create(grid, **options)
-        plan, tokens = plan_pairs(geometry, geometry.whole(geometry.grid)), geometry.tokens(geometry.grid)
+        plan, tokens = plan_pairs(geometry, geometry.all_pairs(geometry.grid)), geometry.tokens(geometry.grid)
         x, table = (
             torch.empty(batch, tokens, 192, dtype=dtype, device="meta"),
             torch.empty(geometry.rows, 192, 192, device="meta"),

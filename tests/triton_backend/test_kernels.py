@@ -15,7 +15,7 @@ from cases import assert_agrees, layers, results
 from translution import AlphaTranslution, Translution
 from translution.bench import gpu, measure, sweep, targets
 from translution.bench.cases import Case
-from translution.geometry import Geometry, Plan, plan_pairs
+from translution.geometry import Geometry, PairPlan, plan_pairs
 from translution.mixers.cache import Cache
 from translution.ops import dispatch, portable, probe
 from translution.ops import triton as kernels
@@ -57,7 +57,7 @@ def assert_layer_agrees(layer, x, device, mask=None, **call):
 def problem(grid, batch, heads, width_in, width_out, dtype, device, **options):
     """Runs all four functions of a back end on one random input, with float32 tables, in `dtype` or in float64."""
     geometry = Geometry.create(grid, **options)
-    plan, tokens = plan_pairs(geometry, geometry.whole(geometry.grid)), geometry.tokens(geometry.grid)
+    plan, tokens = plan_pairs(geometry, geometry.all_pairs(geometry.grid)), geometry.tokens(geometry.grid)
     shapes = (2, batch, tokens, width_in), (batch, tokens, width_out), (batch, heads, tokens, tokens)
     inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
     tables = (torch.randn(2, geometry.rows, width_in, width_out) * width_in**-0.5).to(device)
@@ -133,7 +133,7 @@ def test_one_query_and_a_smaller_grid_leave_other_rows_zero(device, no_first_use
 
 def test_a_plan_without_runs(device):
     geometry = Geometry.create(2)
-    plan = Plan(geometry, geometry.whole((2,)), np.empty((0, 4), np.int64), ())
+    plan = PairPlan(geometry, geometry.all_pairs((2,)), np.empty((0, 4), np.int64), ())
     x, weights, table = (torch.ones(shape, device=device) for shape in [(1, 2, 4), (1, 1, 2, 2), (3, 4, 4)])
     found = [kernels.scores_forward(plan, x, x, table, table, 1), kernels.values_forward(plan, weights, x, table)]
     found += [*kernels.scores_backward(plan, weights, x, x, table, table)]
@@ -177,7 +177,7 @@ def test_rows_with_many_pairs_are_summed_in_segments(device):
         run = problem(5, 16, 1, 16, 16, torch.float32, device, sharing="clip", radius=1, causal=True)
         assert_problem_agrees(run, torch.float32)
     geometry = Geometry.create(5, sharing="clip", radius=1, causal=True)
-    derived = plan_pairs(geometry, geometry.whole((5,)))._derived
+    derived = plan_pairs(geometry, geometry.all_pairs((5,)))._derived
     assert any(key[0] == "row segments" and value.bounds is not None for key, value in derived.items())
 
 
@@ -220,7 +220,7 @@ def test_a_table_past_32_bits(device):
         table = torch.zeros(rows, width, width, dtype=torch.float16, device=device)
     table[[0, -1]] = torch.randn(2, width, width).to(table) / 8
     geometry = Geometry.create(2)
-    plan = Plan(geometry, geometry.whole((2,)), np.array([[0, 0, 0, 1], [rows - 1, 1, 1, 1]]), ())
+    plan = PairPlan(geometry, geometry.all_pairs((2,)), np.array([[0, 0, 0, 1], [rows - 1, 1, 1, 1]]), ())
     x, weights = torch.randn(2, 2, width).to(table), torch.ones(2, 1, 2, 2).to(table)
     projected = torch.einsum("bti,tio->bto", x.float(), table[[0, -1]].float())
     actual = {"values": kernels.values_forward(plan, weights, x, table)}
@@ -287,7 +287,7 @@ def test_huge_inputs_equal_their_last_samples(device, length, batch):
     if torch.cuda.mem_get_info()[0] < 30e9:
         pytest.skip("needs 30 GB")
     geometry = Geometry.create(length, max_distance=1)
-    plan = plan_pairs(geometry, geometry.whole((length,)))
+    plan = plan_pairs(geometry, geometry.all_pairs((length,)))
     x, table = torch.randn(batch, length, 16, device=device).half(), torch.randn(3, 16, 16, device=device) / 8
     scores = kernels.scores_forward(plan, x, x, table, table, 2)
     actual = {"scores": scores[-2:], "values": kernels.values_forward(plan, scores, x, table)[-2:]}

@@ -42,8 +42,8 @@ def unwrapped(forward, backward, tensors):
     class Primitive(torch.autograd.Function):
         @staticmethod
         def forward(ctx, *inputs):
-            *inputs, geometry, window, backend = inputs
-            inputs = (*inputs, geometry.text, primitives._flat(window), backend)
+            *inputs, geometry, region, backend = inputs
+            inputs = (*inputs, geometry.text, primitives._flat(region), backend)
             ctx.save_for_backward(*inputs[:tensors])
             ctx.options = inputs[tensors:]
             return forward(*inputs)

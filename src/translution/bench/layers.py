@@ -13,21 +13,21 @@ from translution.bench.cases import Case
 from translution.geometry import plan_pairs, query_blocks
 from translution.mixers.dot_product import DotProductMixer
 from translution.mixers.registry import build_mixer, resolve_mixers
-from translution.mixers.relative import RelativeMixer
+from translution.mixers.translution_base import TranslutionBase
 from translution.ops import dispatch, fused
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 CHECKED_QUERIES = 16
 GATHER_LIMIT = 2e8  # elements in the gathered matrices and the per-pair vectors of one table
 
-Layer = RelativeMixer | DotProductMixer
+Layer = TranslutionBase | DotProductMixer
 
 
 def build(case: Case, backend: str, device: torch.device) -> Layer:
     (spec,) = resolve_mixers(case.mixer, 1)
     with device:
         layer = build_mixer(spec, case.dim, case.heads, case.grid, causal=case.causal, class_token=case.class_token)
-    if not isinstance(layer, Layer) or (isinstance(layer, RelativeMixer) and not layer.relative):
+    if not isinstance(layer, Layer) or (isinstance(layer, TranslutionBase) and not layer.relative):
         raise ValueError(
             f"bench times 'depthwise', 'attention', and 'translution' and 'alpha' with at least one table, "
             f"got {case.mixer!r}"
@@ -65,15 +65,15 @@ def check(layer: Layer, x: Tensor, dtype: torch.dtype) -> float:
     return error
 
 
-def useful_flops(layer: RelativeMixer, batch: int) -> float:
+def useful_flops(layer: TranslutionBase, batch: int) -> float:
     """6 · batch · pairs · in · out for each table: one product forward and two backward."""
     geometry = layer.geometry
-    blocks = query_blocks(geometry, geometry.whole(geometry.grid))
+    blocks = query_blocks(geometry, geometry.all_pairs(geometry.grid))
     pairs = sum(int(plan_pairs.__wrapped__(geometry, block).runs[:, 3].sum()) for block in blocks)
     return 6.0 * batch * pairs * sum(table[0].numel() for table in _tables(layer))
 
 
-def _tables(layer: RelativeMixer) -> list[Tensor]:
+def _tables(layer: TranslutionBase) -> list[Tensor]:
     return [table for table in (layer.q_table, layer.k_table, layer.v_table) if table is not None]
 
 
@@ -100,7 +100,7 @@ def memory_beyond_weights(step: measure.Step, layer: nn.Module, device: torch.de
 def _backend_used(layer: Layer, x: Tensor, dtype: torch.dtype) -> str:
     if layer.backend == "reference":
         return "reference"
-    if isinstance(layer, RelativeMixer):
+    if isinstance(layer, TranslutionBase):
         return dispatch.resolve(layer.backend, x.device, dtype)
     return "native" if fused.can_run(layer.backend, x.to(dtype)) else "torch"
 
@@ -137,7 +137,7 @@ def run_case(
         "times_attention": times["layer"] / times["attention"],
         "times_attention_bytes": peak / attention_peak if peak is not None and attention_peak else None,
     }
-    if not isinstance(layer, RelativeMixer):
+    if not isinstance(layer, TranslutionBase):
         return row
     if not any(axis.sharing in ("clip", "log") for axis in layer.geometry.axes):  # these skip most of the products
         row["share_of_matmul"] = useful_flops(layer, case.batch) / times["layer"] / rate

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from translution.geometry import Window
-from translution.mixers.relative import RelativeMixer
+from translution.geometry import Region
+from translution.mixers.translution_base import TranslutionBase
 
 
 def multihead_attention(
@@ -19,21 +19,21 @@ def multihead_attention(
     return module, lambda x: module(x, x, x, need_weights=False, attn_mask=unread_mask, is_causal=causal)[0]
 
 
-class _Gather(RelativeMixer):
-    def _per_pair(self, subscripts: str, x: Tensor, table: Tensor | None, window: Window) -> Tensor:
+class _Gather(TranslutionBase):
+    def _per_pair(self, subscripts: str, x: Tensor, table: Tensor | None, region: Region) -> Tensor:
         assert table is not None
-        matrices = table[self.geometry.row(*window.tokens(x.device), window.grid)]
+        matrices = table[self.geometry.row(*region.tokens(x.device), region.grid)]
         return torch.einsum(f"{subscripts},ijcd->bijd", x, matrices).unflatten(3, (self.heads, -1))
 
-    def _pair_scores(self, xq: Tensor, xk: Tensor, window: Window) -> Tensor:
-        q, k = self._per_pair("bic", xq, self.q_table, window), self._per_pair("bjc", xk, self.k_table, window)
+    def _pair_scores(self, xq: Tensor, xk: Tensor, region: Region) -> Tensor:
+        q, k = self._per_pair("bic", xq, self.q_table, region), self._per_pair("bjc", xk, self.k_table, region)
         return (q * k).sum(-1).permute(0, 3, 1, 2).contiguous()
 
-    def _pair_values(self, weights: Tensor, x: Tensor, window: Window) -> Tensor:
-        return torch.einsum("bhij,bijhd->bihd", weights, self._per_pair("bjc", x, self.v_table, window)).flatten(2)
+    def _pair_values(self, weights: Tensor, x: Tensor, region: Region) -> Tensor:
+        return torch.einsum("bhij,bijhd->bihd", weights, self._per_pair("bjc", x, self.v_table, region)).flatten(2)
 
 
-def per_pair_gather(layer: RelativeMixer) -> nn.Module:
+def per_pair_gather(layer: TranslutionBase) -> nn.Module:
     """The same layer, computed by gathering a matrix for every pair. The batch shares the gathered matrices."""
     twin = copy.copy(layer)
     twin.__class__ = type("Gather", (type(layer), _Gather), {})

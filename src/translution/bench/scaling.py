@@ -9,7 +9,7 @@ from translution.bench import layers, measure
 from translution.bench.cases import Case
 from translution.mixers.base import Mixer
 from translution.mixers.registry import create_mixer
-from translution.mixers.relative import RelativeMixer
+from translution.mixers.translution_base import TranslutionBase
 
 LONG_FORMS = ("alpha:max_distance=64", "translution:sharing=clip,radius=4")
 SLOWEST_STEP = 1.0  # seconds; a mixer past it is not run on more tokens
@@ -40,7 +40,7 @@ def _row(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -> 
     layer = build(case, device)
     x = torch.randn(case.batch, *case.grid, case.dim, device=device, requires_grad=True)
     step = layers.training_step(layer, x, torch.randn_like(x, dtype=dtype))
-    if isinstance(layer, RelativeMixer):
+    if isinstance(layer, TranslutionBase):
         layer.backend = backend
         layers.check(layer, x, dtype)
     elif not all(gradient.isfinite().all() for gradient in step()):

@@ -102,7 +102,7 @@ def run(options: Options) -> None:
     from translution.bench import decoding, layers, measure
     from translution.training.world import choose_device
 
-    checks.whole("--batch-size", options.batch_size)
+    checks.integer("--batch-size", options.batch_size)
     device, dtype = choose_device(options.device), getattr(torch, options.precision)
     about = {**measure.machine(device), "precision": options.precision}
     print(", ".join(f"{name}: {value}" for name, value in about.items()))

@@ -18,13 +18,13 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from translution.checks import whole
+    from translution.checks import integer
     from translution.data.files import require
     from translution.report import demo
     from translution.report.demo_picture import draw_demo
 
     if options.steps is not None:
-        whole("steps", options.steps)
+        integer("steps", options.steps)
     for module in ("mlxtend", "matplotlib"):
         require(module, "demo")
     out = options.out.expanduser()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tyro.conf import Positional
 
-from translution.checks import whole
+from translution.checks import integer
 from translution.cli import UsageError
 from translution.data.options import TableOptions
 from translution.report.text import printable
@@ -35,7 +35,7 @@ class Options(TableOptions):
 
 
 def run(options: Options) -> None:
-    whole("top", options.top)
+    integer("top", options.top)
     if not options.files and not options.text:
         raise UsageError("no files to classify; expected `translution predict RUN FILE...`, or --text")
 

@@ -10,10 +10,10 @@ import torch
 
 from translution.bench import measure
 from translution.models.build import build_empty
-from translution.training.loop import piece_size
+from translution.training.loop import micro_batch_size
 from translution.training.memory import check_fits
 from translution.training.parallel import materialise
-from translution.training.plan import Plan, make_plan
+from translution.training.setup import RunSetup, make_setup
 from translution.training.step import compute_gradient, make_optimizer, update
 from translution.training.world import World
 
@@ -22,37 +22,37 @@ TIMING_SHARE = 0.05  # of a long run, for measuring its pace
 _WIDEST = 2**14
 
 
-def count_parameters(plan: Plan) -> int:
-    return build_empty(plan.config).count_parameters()
+def count_parameters(setup: RunSetup) -> int:
+    return build_empty(setup.config).count_parameters()
 
 
-def with_parameters(plan: Plan, target: int) -> Plan:
-    """`plan` at the width that comes nearest to `target` parameters, with the rest made up in its MLPs."""
-    architecture = plan.options.architecture
+def with_parameters(setup: RunSetup, target: int) -> RunSetup:
+    """`setup` at the width that comes nearest to `target` parameters, with the rest made up in its MLPs."""
+    architecture = setup.options.architecture
     if architecture.init is not None:
         raise ValueError("--match parameters changes the width, which --init fixes")
-    ratio, step = plan.config.mlp_dim / plan.config.dim, 2 * plan.config.heads  # RoPE needs even heads
+    ratio, step = setup.config.mlp_dim / setup.config.dim, 2 * setup.config.heads  # RoPE needs even heads
 
-    def at(dim: int, more: int = 0) -> Plan:
-        return make_plan(plan.data, plan.options.updated(dim=dim, mlp_dim=max(1, round(ratio * dim)) + more))
+    def at(dim: int, more: int = 0) -> RunSetup:
+        return make_setup(setup.data, setup.options.updated(dim=dim, mlp_dim=max(1, round(ratio * dim)) + more))
 
-    if count_parameters(plan) == target:
-        return plan
-    widths = range(step * len(plan.config.grid), _WIDEST, step)
+    if count_parameters(setup) == target:
+        return setup
+    widths = range(step * len(setup.config.grid), _WIDEST, step)
     dim = widths[max(0, bisect_right(widths, target, key=lambda dim: count_parameters(at(dim))) - 1)]
     below = count_parameters(at(dim))
     if below > 1.1 * target:
         raise ValueError(f"at its narrowest it has {below:,} parameters, which cannot match {target:,}")
     if slope := count_parameters(at(dim, 1)) - below:
         return at(dim, max(0, round((target - below) / slope)))
-    return min(at(dim), at(dim + step), key=lambda plan: abs(count_parameters(plan) - target))
+    return min(at(dim), at(dim + step), key=lambda setup: abs(count_parameters(setup) - target))
 
 
-def measure_cost(plan: Plan, rival: Plan | None, world: World) -> dict[str, Any]:
+def measure_cost(setup: RunSetup, rival: RunSetup | None, world: World) -> dict[str, Any]:
     """A step's seconds and peak bytes and, with a rival, its `pace`."""
-    _trainer(plan, world)()  # whatever is loaded or compiled once is not this model's cost
-    peak = measure.peak_bytes(lambda: _trainer(plan, world)(), world.device)
-    step = _trainer(plan, world)
+    _trainer(setup, world)()  # whatever is loaded or compiled once is not this model's cost
+    peak = measure.peak_bytes(lambda: _trainer(setup, world)(), world.device)
+    step = _trainer(setup, world)
     seconds = measure.median_seconds({"own": step}, world.device, TIMING_SECONDS)["own"]
     pace = None if rival is None else _pace(step, _trainer(rival, world), world.device, seconds * rival.steps)
     return {"step_seconds": seconds, "peak_bytes": peak, "pace": pace}
@@ -73,16 +73,16 @@ def _pace(step: measure.Step, rival: measure.Step, device: torch.device, run_sec
     return statistics.median(ratios)
 
 
-def _trainer(plan: Plan, world: World) -> measure.Step:
+def _trainer(setup: RunSetup, world: World) -> measure.Step:
     """Builds the model, takes a step so that the optimiser has its state, and returns what takes another."""
-    recipe, execution = plan.options.recipe, plan.options.execution
-    model = build_empty(plan.config, backend=execution.backend)
-    check_fits(model, plan.options, world, piece_size(plan, world))
+    recipe, execution = setup.options.recipe, setup.options.execution
+    model = build_empty(setup.config, backend=execution.backend)
+    check_fits(model, setup.options, world, micro_batch_size(setup, world))
     materialise(model, execution, world, seed=recipe.seed)
     optimizer = make_optimizer(model, recipe, world.device)
 
     def step() -> None:
-        batch = plan.batches.get(0)
+        batch = setup.batches.get(0)
         _, norm = compute_gradient(model, *batch, world, pieces=execution.accumulate, precision=recipe.precision)
         update(model, optimizer, lr=0.0, norm=norm, clip=recipe.clip)
 
@@ -90,7 +90,7 @@ def _trainer(plan: Plan, world: World) -> measure.Step:
     return step
 
 
-def forget_compiled(plan: Plan) -> None:
+def forget_compiled(setup: RunSetup) -> None:
     """All blocks share one function, and the compiler keeps only a few versions of each."""
-    if plan.options.execution.compile:
+    if setup.options.execution.compile:
         torch.compiler.reset()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, get_args
 
-from translution.checks import flag, one_of, whole
+from translution.checks import flag, integer, one_of
 from translution.training.options import Recipe, TrainOptions
 
 MAX_SEEDS = 1000
@@ -38,7 +38,7 @@ class Design:
             raise TypeError(f"mixers must be mixer strings, got {self.mixers!r}")
         object.__setattr__(self, "mixers", tuple(self.mixers))
         object.__setattr__(self, "rates", tuple(dict.fromkeys(Recipe(lr=rate).lr for rate in self.rates)))
-        if whole("seeds", self.seeds) > MAX_SEEDS:
+        if integer("seeds", self.seeds) > MAX_SEEDS:
             raise ValueError(f"seeds is a number of runs, at most {MAX_SEEDS:,}; got {self.seeds}")
         if not isinstance(self.search_share, int | float) or not 0 < self.search_share <= 1:
             raise ValueError(f"search_share must be above 0 and at most 1, got {self.search_share!r}")

@@ -23,7 +23,7 @@ from translution.mixers.registry import describe_mixers, mixers_for, resolve
 from translution.mixers.spec import parse_mixers
 from translution.report.text import printable
 from translution.training import folder
-from translution.training.plan import Plan, make_plan, open_for
+from translution.training.setup import RunSetup, make_setup, open_for
 from translution.training.world import World, choose_device
 
 CSV, PAGE = "results.csv", "index.html"
@@ -57,7 +57,7 @@ class _Comparison:
         self.source, self.out, self.options = source, out, options
         self.world = World(choose_device(options.execution.device))
         self._opened: dict[Any, Data] = {}
-        self._plans: dict[str, Plan] = {}
+        self._setups: dict[str, RunSetup] = {}
         self.entries = _entries(options, lambda: self._data(options))
         asked = options.design.mixers if options.design.study else ()
         if unknown := [name for name in asked if name not in self.entries]:
@@ -89,8 +89,8 @@ class _Comparison:
             for entry in group:
                 if (record := records[entry.name])["status"] != "failed":
                     with self._attempt(record, then="done"):
-                        plan, design = self._plan(entry), entry.options.design
-                        for _ in run_trials(record, plan, design, self.out, self.world, self._teller(entry)):
+                        setup, design = self._setup(entry), entry.options.design
+                        for _ in run_trials(record, setup, design, self.out, self.world, self._teller(entry)):
                             self._save()
 
     def _claim(self) -> dict[str, Record]:
@@ -114,7 +114,7 @@ class _Comparison:
     def _new_record(self, entry: Entry) -> Record:
         design = entry.options.design
         terms = {"rates": design.rates, "search_share": design.search_share, "match": design.match}
-        options = entry.options.training().decisive() | terms | {"against": entry.against}
+        options = entry.options.training().hyperparameters() | terms | {"against": entry.against}
         return {
             "name": entry.name,
             "options": json.loads(json.dumps(options)),
@@ -134,30 +134,30 @@ class _Comparison:
                 self._say(note)
         return self._opened[key]
 
-    def _plan(self, entry: Entry) -> Plan:
-        if entry.name not in self._plans:
+    def _setup(self, entry: Entry) -> RunSetup:
+        if entry.name not in self._setups:
             options = entry.options.training()
             if options.architecture.init is not None:
                 options = options.updated(init=starting_run(options.architecture.init, entry.name))
-            plan = make_plan(self._data(entry.options), options)
+            setup = make_setup(self._data(entry.options), options)
             if entry.against is not None and entry.options.design.match == "parameters":
-                plan = with_parameters(plan, count_parameters(self._plan(self.entries[entry.against])))
-            self._plans[entry.name] = plan
-        return self._plans[entry.name]
+                setup = with_parameters(setup, count_parameters(self._setup(self.entries[entry.against])))
+            self._setups[entry.name] = setup
+        return self._setups[entry.name]
 
     def _measure(self, entry: Entry, records: dict[str, Record]) -> None:
         if "steps" in (record := records[entry.name]):
             return
-        plan, rival = self._plan(entry), None
+        setup, rival = self._setup(entry), None
         if entry.against is not None and entry.options.design.match == "time":
-            rival = self._plan(self.entries[entry.against])
+            rival = self._setup(self.entries[entry.against])
         self._teller(entry)("measuring a step")
-        forget_compiled(plan)
-        cost, config = measure_cost(plan, rival, self.world), plan.config
+        forget_compiled(setup)
+        cost, config = measure_cost(setup, rival, self.world), setup.config
         record |= {"mixer": describe_mixers(config.mixers), "dim": config.dim, "mlp_dim": config.mlp_dim}
-        record |= {"depth": config.depth, "parameters": count_parameters(plan), "batch_size": plan.batch_size, **cost}
-        record["steps"] = plan.steps if rival is None else max(1, round(rival.steps / cost["pace"]))
-        record["epochs"] = record["steps"] * plan.batch_size / len(plan.data.splits["train"])
+        record |= {"depth": config.depth, "parameters": count_parameters(setup), "batch_size": setup.batch_size, **cost}
+        record["steps"] = setup.steps if rival is None else max(1, round(rival.steps / cost["pace"]))
+        record["epochs"] = record["steps"] * setup.batch_size / len(setup.data.splits["train"])
 
     @contextmanager
     def _attempt(self, record: Record, *, then: str) -> Iterator[None]:

@@ -16,8 +16,8 @@ from translution.models.storage import load
 from translution.report.curves import averaged, series
 from translution.training.evaluation import score
 from translution.training.folder import read_log, read_run
-from translution.training.loop import fit, piece_size
-from translution.training.plan import Plan
+from translution.training.loop import fit, micro_batch_size
+from translution.training.setup import RunSetup
 from translution.training.world import World
 
 RUNS = "runs"
@@ -25,17 +25,17 @@ CURVE_POINTS = 40
 
 
 def run_trials(
-    record: Record, plan: Plan, design: Design, out: Path, world: World, say: Callable[[str], None]
+    record: Record, setup: RunSetup, design: Design, out: Path, world: World, say: Callable[[str], None]
 ) -> Iterator[None]:
     """Fills in `record`'s "search", "rate" and "runs", and yields whenever it has changed. Finished runs are kept."""
-    recipe = plan.options.recipe
+    recipe = setup.options.recipe
 
     def train(rate: float, seed: int, steps: int) -> tuple[str, Record]:
         folder = f"{RUNS}/{_slug(record['name'])}/lr{rate}-steps{steps}-seed{seed}"
         say(f"rate {rate:g}, seed {seed}, {steps:,} steps")
-        forget_compiled(plan)
-        options = plan.options.updated(lr=rate, seed=seed, steps=steps, epochs=None, resume=True, overwrite=False)
-        return folder, fit(replace(plan.data, notes=[]), out / folder, options)
+        forget_compiled(setup)
+        options = setup.options.updated(lr=rate, seed=seed, steps=steps, epochs=None, resume=True, overwrite=False)
+        return folder, fit(replace(setup.data, notes=[]), out / folder, options)
 
     rates, steps = design.rates or (recipe.lr,), record["steps"]
     for rate in rates[len(record["search"]) :] if len(rates) > 1 else ():
@@ -54,7 +54,7 @@ def run_trials(
         folder, metrics = train(record["rate"], seed, steps)
         times = {name: read_run(out / folder).get(name) for name in ("seconds", "cpu_seconds")}
         run = {"seed": seed, "folder": folder, **times, "val": metrics}
-        record["runs"].append(run | _final_scores(out / folder, plan, world))
+        record["runs"].append(run | _final_scores(out / folder, setup, world))
         record["curves"] = record.get("curves") or _curves(read_log(out / folder))
         yield
 
@@ -71,18 +71,20 @@ def _slug(name: str) -> str:
     return f"{words}_{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
 
 
-def _final_scores(run: Path, plan: Plan, world: World) -> Record:
+def _final_scores(run: Path, setup: RunSetup, world: World) -> Record:
     """The scores on the test split, if there is one. A model that saw only centred images also gets moved ones."""
-    data, splits = plan.data, {}
+    data, splits = setup.data, {}
     if "test" in data.splits:
         splits["test"] = data.splits["test"]
     if isinstance(data.description, ImageDescription) and data.description.canvas == "static":
         moved = reopen_data(data.path, data.description, canvas="dynamic").splits
         splits["moved"] = moved.get("test", moved["val"])
-    model = load(run, device=world.device, backend=plan.options.execution.backend)
+    model = load(run, device=world.device, backend=setup.options.execution.backend)
 
     def scored(split: Split) -> Record:
-        return score(model, split, world, batch_size=piece_size(plan, world), precision=plan.options.recipe.precision)
+        return score(
+            model, split, world, batch_size=micro_batch_size(setup, world), precision=setup.options.recipe.precision
+        )
 
     return {name: scored(split) for name, split in splits.items()}
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from translution.data.files import WHOLE, cached, ending, listing, some, splits_of, walk
+from translution.data.files import UNSPLIT, cached, ending, listing, some, splits_of, walk
 from translution.data.mapped import MappedArray
 from translution.data.text import Span
 from translution.data.tokenizers import Tokenizer
@@ -33,7 +33,7 @@ def read_texts(path: Path, tokenizer: Tokenizer, skip_bad: bool, notes: list[str
             notes.append(f"Ignored {len(ignored):,} in {path}, without a text file's ending: {some(ignored)}.")
         groups = by_split(path, [name for name in names if ending(name) in TEXT_ENDINGS], notes)
     else:
-        groups = {WHOLE: [path]}
+        groups = {UNSPLIT: [path]}
     if skip_bad:
         groups = {split: kept for split, files in groups.items() if (kept := _readable(files, notes))}
     if not groups:
@@ -44,7 +44,7 @@ def read_texts(path: Path, tokenizer: Tokenizer, skip_bad: bool, notes: list[str
 def read_bins(path: Path, tokenizer: Tokenizer, notes: list[str]) -> dict[str, list[Span]]:
     """The splits in a folder of .bin files. train.bin stands for its folder, any other file for itself."""
     if path.is_file() and path.name.lower() != "train.bin":
-        return {WHOLE: [_bin(path, tokenizer)]}
+        return {UNSPLIT: [_bin(path, tokenizer)]}
     folder = path if path.is_dir() else path.parent
     groups = by_split(folder, [name for name in listing(folder)[1] if ending(name) == ".bin"], notes)
     return {split: [_bin(file, tokenizer) for file in files] for split, files in groups.items()}
@@ -56,7 +56,7 @@ def by_split(root: Path, names: Sequence[str], notes: list[str]) -> dict[str, li
     data = [top for top in tops if top.lower() not in ("readme", "license", "licence")]
     splits = dict(zip(data, splits_of(data), strict=True))
     if "train" not in splits.values() and (None in splits.values() or not splits):
-        return {WHOLE: [root / name for name in names]} if names else {}
+        return {UNSPLIT: [root / name for name in names]} if names else {}
     groups: dict[str, list[Path]] = {}
     ignored = []
     for name, top in zip(names, tops, strict=True):

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import BinaryIO
 
 CACHE_VERSION = 1
-WHOLE = "all"  # the name of the one split of data that names none
+UNSPLIT = "all"  # the name of the one split of data that names none
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

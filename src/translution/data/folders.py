@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from translution.data.files import SPLIT_WORDS, WHOLE, ending, listing, some, splits_of, walk
+from translution.data.files import SPLIT_WORDS, UNSPLIT, ending, listing, some, splits_of, walk
 from translution.data.pictures import IMAGE_ENDINGS, read_picture
 from translution.data.sources import Source
 
@@ -90,7 +90,7 @@ def read_folders(root: Path, skip_bad: bool, notes: list[str]) -> dict[str, Sour
         source = FolderSource(folder, skip_bad, notes)
         if source.classes:
             sources[split] = source
-        elif split in ("train", WHOLE):
+        elif split in ("train", UNSPLIT):
             raise ValueError(f"{folder} has no readable images in class folders, such as {folder / 'cat' / '1.jpg'}")
     if not sources:
         raise ValueError(f"{root} has no readable images in class folders, such as {root / 'val' / 'cat' / '1.jpg'}")
@@ -108,7 +108,7 @@ def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
     # `train` beside `bus` and `car` is a class, and holds images.
     only_splits = bool(folders) and all(folder.lower() in SPLIT_WORDS for folder in folders)
     if not only_splits and not any(map(holds_classes, named)):
-        return {WHOLE: root}
+        return {UNSPLIT: root}
     found: dict[str, Path] = {}
     for folder, split in named.items():
         if found.setdefault(split, root / folder) != root / folder:

@@ -13,7 +13,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from translution.data.files import WHOLE, cache_folder, cached, listing, replacing, splits_of
+from translution.data.files import UNSPLIT, cache_folder, cached, listing, replacing, splits_of
 from translution.data.mapped import MappedArray, checked_size, unpack
 from translution.data.sources import Source, array_source
 
@@ -45,7 +45,7 @@ def read_idx_files(path: Path, layout: str | None) -> dict[str, Source]:
         if split in sources or (split is None and len(pairs) > 1):
             raise ValueError(f"{folder} holds several sets of IDX files ({', '.join(pairs)}); give a folder with one")
         images, labels = (read_idx(folder / pair[role]) for role in ("images", "labels"))
-        sources[split or WHOLE] = array_source(str(folder / pair["images"]), images, labels, layout)
+        sources[split or UNSPLIT] = array_source(str(folder / pair["images"]), images, labels, layout)
     return sources
 
 

@@ -54,5 +54,5 @@ def _stacked(name: str, array: MappedArray, description: ImageDescription) -> tu
 def _prepared(name: str, examples: list[np.ndarray], description: ImageDescription) -> Tensor:
     examples = [conformed(name, example, description) for example in examples]
     # An input as large as the canvas is a canvas already.
-    whole = description.canvas is not None and examples[0].shape[:-1] == description.image_size
-    return normalised(examples if whole else [fitted(example, description) for example in examples], description)
+    fits = description.canvas is not None and examples[0].shape[:-1] == description.image_size
+    return normalised(examples if fits else [fitted(example, description) for example in examples], description)

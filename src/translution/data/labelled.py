@@ -15,7 +15,7 @@ from translution.data.columns import NoLabelsError, label_key, label_spelling, r
 from translution.data.corpus import by_split
 from translution.data.delimited import TABLE_ENDINGS
 from translution.data.description import Cut, LabelledDescription, TextDescription
-from translution.data.files import WHOLE, ending, some, walk
+from translution.data.files import UNSPLIT, ending, some, walk
 from translution.data.options import TableOptions
 from translution.data.text import PADDING
 
@@ -32,7 +32,7 @@ def read_tables(
     path: Path, options: TableOptions, classes: Collection[str], skip_bad: bool, notes: list[str]
 ) -> dict[str, Table]:
     """The splits in a file or a folder of them. The training split's labels help to read the others."""
-    groups = {WHOLE: [path]}
+    groups = {UNSPLIT: [path]}
     if path.is_dir():
         groups = by_split(path, [name for name in walk(path) if ending(name) in TABLE_ENDINGS], notes)
     tables = {}

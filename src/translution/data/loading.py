@@ -13,7 +13,7 @@ from translution.data.description import (
     MaskedDescription,
     TextDescription,
 )
-from translution.data.files import SPLIT_WORDS, WHOLE
+from translution.data.files import SPLIT_WORDS, UNSPLIT
 from translution.data.folders import read_folders
 from translution.data.idx import read_idx_files
 from translution.data.images import ImageSplit, describe_images
@@ -49,7 +49,7 @@ class Data:
         key = "val" if name is None else SPLIT_WORDS.get(name.lower(), name)
         if key in self.splits:
             return self.splits[key]
-        if WHOLE in self.splits or (key == "val" and len(self.splits) == 1):
+        if UNSPLIT in self.splits or (key == "val" and len(self.splits) == 1):
             return next(iter(self.splits.values()))
         raise ValueError(f"{self.path} has no split {name!r}; it has {', '.join(self.splits)}")
 
@@ -114,14 +114,14 @@ def reopen_data(
         splits = _labelled_splits(tables, description, notes)
     else:
         splits = _text_splits(form, path, description, notes)
-    if WHOLE in splits and splits[WHOLE].digest() == description.cut.digest:
-        splits = {"train": splits[WHOLE]}
+    if UNSPLIT in splits and splits[UNSPLIT].digest() == description.cut.digest:
+        splits = {"train": splits[UNSPLIT]}
     if "train" in splits:
         if "val" not in splits and splits["train"].digest() != description.cut.digest:
             notes.append(f"{path} {_OTHER_DATA}, so the run may have trained on what is held out here.")
         return _with_validation(path, description, splits, notes)
-    if WHOLE in splits:
-        notes.append(f"{path} has no splits and {_OTHER_DATA}: using all {splits[WHOLE].size()}.")
+    if UNSPLIT in splits:
+        notes.append(f"{path} has no splits and {_OTHER_DATA}: using all {splits[UNSPLIT].size()}.")
     return Data(path, description, splits, notes)
 
 
@@ -133,9 +133,9 @@ def _kind_of(form: Format, path: Path, wanted: str | None) -> str:
 
 
 def _training_name(path: Path, names: list[str]) -> str:
-    if WHOLE not in names and "train" not in names:
+    if UNSPLIT not in names and "train" not in names:
         raise ValueError(f"{path} has no training split, only {', '.join(names)}")
-    return WHOLE if WHOLE in names else "train"
+    return UNSPLIT if UNSPLIT in names else "train"
 
 
 def _sources(form: Format, path: Path, layout: str | None, skip_bad: bool, notes: list[str]) -> dict[str, Source]:
@@ -179,11 +179,11 @@ def _tokenizer(form: Format, path: Path, name: str | None, notes: list[str]) -> 
 
 def _with_validation(path: Path, description: Description, splits: dict[str, Split], notes: list[str]) -> Data:
     if "val" not in splits:
-        whole = splits["train"]
-        train, val = whole.cut(description.cut)
+        uncut = splits["train"]
+        train, val = uncut.cut(description.cut)
         splits = {**splits, "train": train, "val": val}
         notes.append(
-            f"{path} has no validation split: held out {val.size()} of its {whole.size()}, "
+            f"{path} has no validation split: held out {val.size()} of its {uncut.size()}, "
             f"with seed {description.cut.seed}."
         )
     for split in splits.values():

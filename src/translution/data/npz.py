@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from translution.data.files import SPLIT_WORDS, WHOLE, cached, ending, some
+from translution.data.files import SPLIT_WORDS, UNSPLIT, cached, ending, some
 from translution.data.mapped import MappedArray, checked_size, unpack
 from translution.data.sources import Source, array_source
 
@@ -27,7 +27,7 @@ _MAX_VERIFIED_BYTES = 2**28
 def read_npz(path: Path, layout: str | None, notes: list[str]) -> dict[str, Source]:
     with _archive(path) as archive:
         pairs, unused = _pairs(path, archive)
-        if not pairs or (WHOLE in pairs and len(pairs) > 1) or any(len(pair) == 1 for pair in pairs.values()):
+        if not pairs or (UNSPLIT in pairs and len(pairs) > 1) or any(len(pair) == 1 for pair in pairs.values()):
             keys = some([name.removesuffix(".npy") for name in archive.namelist()], 8) or "nothing"
             raise ValueError(
                 f"{path} holds {keys}; expected images and labels, or a pair such as train_images and train_labels "
@@ -75,7 +75,7 @@ def _pairs(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, dict[str, zi
     for member in archive.infolist():
         key = member.filename.removesuffix(".npy")
         words = re.split(r"[-_. ]", key.lower())
-        split = next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), WHOLE)
+        split = next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), UNSPLIT)
         role = _ROLES.get("_".join(word for word in words if word not in SPLIT_WORDS))
         if role is None:
             unused.append(key)

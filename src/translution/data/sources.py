@@ -83,8 +83,8 @@ def _classes(name: str, array: MappedArray) -> tuple[tuple[str, ...], np.ndarray
         if values.dtype.kind in "US" or not (np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()):
             raise ValueError(f"{name} has {values.shape[1]} labels per example, expected one class or one-hot rows")
         values = values.argmax(1)
-    if values.dtype.kind == "f" and not (whole := np.isfinite(values) & (values == np.round(values))).all():
-        raise ValueError(f"{name} has the label {values[~whole][0]}, expected whole numbers or names")
+    if values.dtype.kind == "f" and not (integral := np.isfinite(values) & (values == np.round(values))).all():
+        raise ValueError(f"{name} has the label {values[~integral][0]}, expected whole numbers or names")
     found, labels = np.unique(values.ravel(), return_inverse=True)
     if len(found) > MAX_CLASSES:
         raise ValueError(f"{name} has {len(found):,} classes, past the limit of {MAX_CLASSES:,}")

@@ -1,8 +1,19 @@
 """Which pairs of tokens attend, and which table row each pair uses."""
 
 from translution.geometry.blocks import query_blocks
-from translution.geometry.plan import FarRow, Plan, Workload, plan_pairs
-from translution.geometry.rules import Geometry, Window, as_grid
+from translution.geometry.plan import FarRow, PairPlan, Workload, plan_pairs
+from translution.geometry.rules import Geometry, Region, as_grid
 from translution.geometry.stencil import Neighbours, Stencil
 
-__all__ = ["FarRow", "Geometry", "Neighbours", "Plan", "Stencil", "Window", "Workload", "as_grid", "plan_pairs", "query_blocks"]
+__all__ = [
+    "FarRow",
+    "Geometry",
+    "Neighbours",
+    "PairPlan",
+    "Region",
+    "Stencil",
+    "Workload",
+    "as_grid",
+    "plan_pairs",
+    "query_blocks",
+]

@@ -2,39 +2,39 @@
 
 import math
 
-from translution.geometry.rules import Geometry, Span, Window
+from translution.geometry.rules import Geometry, Region, Span
 
-WHOLE_TOKENS = 1024  # up to here one block serves, unless max_distance makes most pairs idle
+UNBLOCKED_TOKENS = 1024  # up to here one block serves, unless max_distance makes most pairs idle
 BLOCK_PAIRS = 2**21
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 512
 
 
-def query_blocks(geometry: Geometry, window: Window) -> list[Window]:
-    """Splits a window that has one span of keys."""
-    (start, stop), keys = window.queries, window.shape[1]
+def query_blocks(geometry: Geometry, region: Region) -> list[Region]:
+    """Splits a region that has one span of keys."""
+    (start, stop), keys = region.queries, region.shape[1]
     reach = geometry.axes[0].max_distance
-    if reach is not None and keys > 2 * (size := max(2 * SMALLEST_BLOCK, 2 * reach * math.prod(window.grid[1:]))):
+    if reach is not None and keys > 2 * (size := max(2 * SMALLEST_BLOCK, 2 * reach * math.prod(region.grid[1:]))):
         size = min(size, LARGEST_BLOCK)
-    elif keys > WHOLE_TOKENS:
+    elif keys > UNBLOCKED_TOKENS:
         size = min(max(BLOCK_PAIRS // keys, SMALLEST_BLOCK), LARGEST_BLOCK)
     else:
-        return [window]
+        return [region]
     first = max(start, int(geometry.class_token))
-    blocks = [window._replace(queries=(0, 1))] if start < first else []
+    blocks = [region._replace(queries=(0, 1))] if start < first else []
     for low in range(first, stop, size):
         queries = low, min(low + size, stop)
-        blocks.append(Window(window.grid, queries, _reachable(geometry, window, queries)))
+        blocks.append(Region(region.grid, queries, _reachable(geometry, region, queries)))
     return blocks
 
 
-def _reachable(geometry: Geometry, window: Window, queries: Span) -> tuple[Span, ...]:
+def _reachable(geometry: Geometry, region: Region, queries: Span) -> tuple[Span, ...]:
     """Bounds the keys along the first axis, the only one along which tokens are consecutive."""
-    axis, first, (low, high) = geometry.axes[0], int(geometry.class_token), window.keys[0]
+    axis, first, (low, high) = geometry.axes[0], int(geometry.class_token), region.keys[0]
     if geometry.causal:
         high = min(high, queries[1])
     if axis.max_distance is None:
         return ((low, high),)
-    line, tokens = math.prod(window.grid[1:]), math.prod(window.grid)
+    line, tokens = math.prod(region.grid[1:]), math.prod(region.grid)
     start = ((queries[0] - first) // line - axis.max_distance) * line
     stop = ((queries[1] - 1 - first) // line + 1 + axis.max_distance) * line
     if axis.sharing == "wrap" and stop - start >= tokens:

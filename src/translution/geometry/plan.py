@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from translution.geometry.rules import Geometry, Span, Window
+from translution.geometry.rules import Geometry, Region, Span
 
 Ints = NDArray[np.int64]
 T = TypeVar("T")
@@ -34,15 +34,15 @@ class FarRow(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """Every attending pair of a window, exactly once, in either `runs` or `far`.
+class PairPlan:
+    """Every attending pair of a region, exactly once, in either `runs` or `far`.
 
     A run `(row, query, key, length)` stands for the pairs `(query + t, key + t)` for `t < length`. Runs are sorted
-    by row, and queries and keys count from the window's start.
+    by row, and queries and keys count from the region's start.
     """
 
     geometry: Geometry
-    window: Window
+    region: Region
     runs: Ints
     far: tuple[FarRow, ...]
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
@@ -59,12 +59,12 @@ class Plan:
 
 
 @lru_cache(maxsize=256)
-def plan_pairs(geometry: Geometry, window: Window, workload: Workload | None = None) -> Plan:
-    """Plans a window. Without a workload, every pair is in the runs."""
+def plan_pairs(geometry: Geometry, region: Region, workload: Workload | None = None) -> PairPlan:
+    """Plans a region. Without a workload, every pair is in the runs."""
     parts, seen = [], 0
-    for span in window.keys:
-        part = _span_runs(geometry, window, span)
-        part[:, 1] -= window.queries[0]
+    for span in region.keys:
+        part = _span_runs(geometry, region, span)
+        part[:, 1] -= region.queries[0]
         part[:, 2] += seen - span[0]
         parts.append(part)
         seen += span[1] - span[0]
@@ -72,9 +72,9 @@ def plan_pairs(geometry: Geometry, window: Window, workload: Workload | None = N
     runs = runs[np.argsort(runs[:, 0], kind="stable")]
     modes = {axis.sharing for axis in geometry.axes}
     if workload is None or not len(runs) or "wrap" in modes or not modes & {"clip", "log"}:
-        return Plan(geometry, window, runs, ())
-    far = _far_rows(geometry, window, runs, workload)
-    return Plan(geometry, window, runs[~np.isin(runs[:, 0], [row.row for row in far])], far)
+        return PairPlan(geometry, region, runs, ())
+    far = _far_rows(geometry, region, runs, workload)
+    return PairPlan(geometry, region, runs[~np.isin(runs[:, 0], [row.row for row in far])], far)
 
 
 def _spell_out(runs: Ints) -> Ints:
@@ -84,9 +84,9 @@ def _spell_out(runs: Ints) -> Ints:
     return pairs
 
 
-def _span_runs(geometry: Geometry, window: Window, keys: Span) -> Ints:
-    """The runs between the window's queries and one span of keys, in token numbers."""
-    first, grid, queries = int(geometry.class_token), window.grid, window.queries
+def _span_runs(geometry: Geometry, region: Region, keys: Span) -> Ints:
+    """The runs between the region's queries and one span of keys, in token numbers."""
+    first, grid, queries = int(geometry.class_token), region.grid, region.queries
     if queries[1] - queries[0] == 1:  # decoding plans anew for each token, so this must be quick
         runs = _single(queries[0], np.arange(*keys))
     else:
@@ -131,7 +131,7 @@ def _diagonals(geometry: Geometry, grid: tuple[int, ...], queries: Span, keys: S
     return np.stack(columns, axis=-1)[length > 0]
 
 
-def _far_rows(geometry: Geometry, window: Window, runs: Ints, work: Workload) -> tuple[FarRow, ...]:
+def _far_rows(geometry: Geometry, region: Region, runs: Ints, work: Workload) -> tuple[FarRow, ...]:
     """The rows for which projecting each token once, then a masked product, costs less than going pair by pair."""
     row, query, key, length = runs.T
     starts = np.flatnonzero(np.diff(row, prepend=-1))
@@ -150,8 +150,8 @@ def _far_rows(geometry: Geometry, window: Window, runs: Ints, work: Workload) ->
     worth &= row[starts] < np.prod(geometry.table_shape)  # a class row has no offset to bound
     if not worth.any():
         return ()
-    key_tokens = np.concatenate([np.arange(*span) for span in window.keys])
-    bounds = [extent(d, d) for d in geometry.offsets(query + window.queries[0], key_tokens[key], window.grid)]
+    key_tokens = np.concatenate([np.arange(*span) for span in region.keys])
+    bounds = [extent(d, d) for d in geometry.offsets(query + region.queries[0], key_tokens[key], region.grid)]
     return tuple(
         FarRow(
             int(row[starts[i]]),

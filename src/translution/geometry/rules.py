@@ -1,4 +1,4 @@
-"""A layer's geometry, and the window of it that one call computes."""
+"""A layer's geometry, and the region of it that one call computes."""
 
 import json
 import math
@@ -19,7 +19,7 @@ MAX_ROWS = 2**31 - 1
 Span = tuple[int, int]
 
 
-class Window(NamedTuple):
+class Region(NamedTuple):
     """The queries and keys of one call, as spans of the input's tokens. A class token is token 0."""
 
     grid: tuple[int, ...]
@@ -40,7 +40,7 @@ def as_grid(grid: Any) -> tuple[int, ...]:
     sizes = tuple(grid) if isinstance(grid, Sequence) and not isinstance(grid, str) else (grid,)
     if not sizes:
         raise ValueError("grid must have at least one axis, got ()")
-    return tuple([checks.whole("each size of grid", size) for size in sizes])
+    return tuple([checks.integer("each size of grid", size) for size in sizes])
 
 
 def coordinates(position: Array, grid: Sequence[int]) -> list[Array]:
@@ -90,8 +90,8 @@ class Geometry:
         for size, mode, exact, limit in zip(sizes, modes, radii, limits, strict=True):
             if mode in ("clip", "log") and exact is None:
                 raise ValueError(f"sharing={mode!r} needs a radius, such as radius=4")
-            exact = checks.whole("radius", exact) if mode in ("clip", "log") else 0
-            axes.append(Axis(size, mode, exact, None if limit is None else checks.whole("max_distance", limit, 0)))
+            exact = checks.integer("radius", exact) if mode in ("clip", "log") else 0
+            axes.append(Axis(size, mode, exact, None if limit is None else checks.integer("max_distance", limit, 0)))
         geometry = Geometry.parse(json.dumps([[astuple(axis) for axis in axes], causal, class_token]))
         if geometry.rows > MAX_ROWS:
             raise ValueError(f"these options need {geometry.rows:,} rows, past {MAX_ROWS:,}: use sharing='log'")
@@ -130,8 +130,8 @@ class Geometry:
     def tokens(self, grid: Sequence[int]) -> int:
         return math.prod(grid) + int(self.class_token)
 
-    def whole(self, grid: tuple[int, ...]) -> Window:
-        return Window(grid, (0, self.tokens(grid)), ((0, self.tokens(grid)),))
+    def all_pairs(self, grid: tuple[int, ...]) -> Region:
+        return Region(grid, (0, self.tokens(grid)), ((0, self.tokens(grid)),))
 
     def check_fits(self, grid: Sequence[int]) -> None:
         """Refuses an input's grid if the tables have no rows for it."""

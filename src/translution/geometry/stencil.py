@@ -29,13 +29,13 @@ class Stencil(NamedTuple):
 
     @staticmethod
     def of_radius(geometry: Geometry, radius: int | Sequence[int]) -> "Stencil":
-        radii = [checks.whole("radius", r, 0) for r in per_axis("radius", radius, len(geometry.axes))]
+        radii = [checks.integer("radius", r, 0) for r in per_axis("radius", radius, len(geometry.axes))]
         return _checked(geometry, radii, radii, f"radius={radius!r}")
 
     @staticmethod
     def of_taps(geometry: Geometry, taps: int | Sequence[int]) -> "Stencil":
         """The taps are centred, except that a causal layer's first axis has them all behind."""
-        spans = [checks.whole("taps", count) - 1 for count in per_axis("taps", taps, len(geometry.axes))]
+        spans = [checks.integer("taps", count) - 1 for count in per_axis("taps", taps, len(geometry.axes))]
         behind = [span if geometry.causal and axis == 0 else span // 2 for axis, span in enumerate(spans)]
         return _checked(geometry, behind, [span - b for span, b in zip(spans, behind, strict=True)], f"taps={taps!r}")
 

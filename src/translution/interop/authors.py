@@ -13,7 +13,7 @@ from translution.checks import one_of
 from translution.mixers.registry import resolve
 from translution.mixers.spec import MixerSpec
 from translution.models.build import assemble, build_empty
-from translution.models.config import GPTConfig, ModelConfig, ViTConfig, per_axis, whole
+from translution.models.config import GPTConfig, ModelConfig, ViTConfig, bounded_integer, per_axis
 
 REVISIONS = ("2025-10", "2025-12")
 
@@ -79,7 +79,7 @@ def from_authors(
     A ViT needs `image_size` and `patch_size`. All else follows from the keys and shapes.
     """
     one_of("revision", revision, REVISIONS)
-    heads = whole("heads", heads)
+    heads = bounded_integer("heads", heads)
     source = _Checkpoint(state_dict)
     is_gpt = "wte.weight" in source
     if is_gpt:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
 from translution import checks
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 from translution.mixers.base import join_heads
 from translution.mixers.blockwise import attend_in_blocks, masked_softmax
 from translution.mixers.cache import Features
@@ -40,7 +40,7 @@ class Branch(nn.Module):
         super().__init__()
         if not isinstance(relative, str) or not relative or sorted(relative) != sorted(set(relative) & set("qkv")):
             raise ValueError(f"relative must hold some of 'q', 'k' and 'v', each once, like 'kv', got {relative!r}")
-        self.heads, self.rank, self.geometry = heads, checks.whole("rank", rank), geometry
+        self.heads, self.rank, self.geometry = heads, checks.integer("rank", rank), geometry
         self.relative = "".join(letter for letter in "qkv" if letter in relative)
         self.backend = checks.one_of("backend", backend, BACKENDS)
         self.width = width = self.rank * heads
@@ -103,13 +103,13 @@ class Branch(nn.Module):
         own["q"], others["k"], others["v"] = q.to(exact) * scale, k.to(exact), v
 
         tokens, first = k.shape[2], k.shape[2] - q.shape[2]
-        window = Window((tokens,) if grid is None else grid, (first, tokens), ((0, tokens),))
-        self.geometry.check_fits(window.grid)
+        region = Region((tokens,) if grid is None else grid, (first, tokens), ((0, tokens),))
+        self.geometry.check_fits(region.grid)
         if mask is not None:
             mask = mask[..., :tokens]  # a static cache's mask also covers its empty slots
-            mask = mask.expand(*mask.shape[:-2], *window.shape)
+            mask = mask.expand(*mask.shape[:-2], *region.shape)
 
-        def weigh(own: Features, others: Features, block: Window) -> Tensor:
+        def weigh(own: Features, others: Features, block: Region) -> Tensor:
             scores = _grouped(own["q"], others["k"].mT)
             if "u" in own:
                 tables = self.q_table, self.k_table
@@ -125,21 +125,21 @@ class Branch(nn.Module):
                 weights = (scores + part).softmax(-1) if is_bias else masked_softmax(scores, part, True)
             return dropout(weights.to(v.dtype), dropout_p)
 
-        def mix(weights: Tensor, others: Features, block: Window) -> Tensor:
+        def mix(weights: Tensor, others: Features, block: Region) -> Tensor:
             dense = join_heads(_grouped(weights, others["v"]))
             if self.v_table is None or self.up is None:
                 return dense
             narrow = pair_values(weights, others["z"], self.v_table, self.geometry, block, self.backend)
             return dense + linear(narrow, self.up)
 
-        def attend(own: Features, others: Features, block: Window, _: Tensor | None) -> Tensor:
+        def attend(own: Features, others: Features, block: Region, _: Tensor | None) -> Tensor:
             return mix(weigh(own, others, block), others, block)
 
         if need_weights:
-            weights = weigh(own, others, window)
-            return mix(weights, others, window), weights
+            weights = weigh(own, others, region)
+            return mix(weights, others, region), weights
         # A block may skip the keys after it only where no mask could let it see them.
-        return attend_in_blocks(attend, own, others, _PAST if causal and mask is None else _ALL, window, None), None
+        return attend_in_blocks(attend, own, others, _PAST if causal and mask is None else _ALL, region, None), None
 
 
 def _grouped(a: Tensor, b: Tensor) -> Tensor:

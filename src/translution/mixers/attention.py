@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from translution import checks
-from translution.geometry import Geometry, Stencil, Window
+from translution.geometry import Geometry, Region, Stencil
 from translution.mixers.base import Grid, join_heads
 from translution.mixers.cache import Features
 from translution.mixers.dot_product import DotProductMixer
-from translution.mixers.positions import RELATIVE, sharing_of
+from translution.mixers.positions import POSITION_TERMS, sharing_of
 from translution.mixers.softmax import SoftmaxMixer
 from translution.ops import rope
 
-POSITIONS = ("absolute", "none", "rope", *RELATIVE)
+POSITIONS = ("absolute", "none", "rope", *POSITION_TERMS)
 
 
 class Attention(DotProductMixer):
@@ -65,28 +65,30 @@ class Attention(DotProductMixer):
         self.wants_positions = position == "absolute"
         self.reset_parameters()
         self.relative = (
-            RELATIVE[position](geometry, self.head_dim, heads, self.out.bias) if position in RELATIVE else None
+            POSITION_TERMS[position](geometry, self.head_dim, heads, self.out.bias)
+            if position in POSITION_TERMS
+            else None
         )
 
     def why_not(self, ability: str) -> str:
         return "position=swin has a bias for each offset of that grid alone; give it a radius"
 
-    def _scores(self, own: Features, others: Features, window: Window) -> Tensor:
-        scores = super()._scores(own, others, window)
-        return scores if self.relative is None else self.relative.scores(scores, own["q"], window)
+    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
+        scores = super()._scores(own, others, region)
+        return scores if self.relative is None else self.relative.scores(scores, own["q"], region)
 
-    def _weights(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
-        weights = super()._weights(own, others, window, mask)
-        return weights if self.relative is None else self.relative.weights(weights, window, mask)
+    def _weights(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
+        weights = super()._weights(own, others, region, mask)
+        return weights if self.relative is None else self.relative.weights(weights, region, mask)
 
-    def _values(self, weights: Tensor, others: Features, window: Window) -> Tensor:
+    def _values(self, weights: Tensor, others: Features, region: Region) -> Tensor:
         values = weights @ others["v"]
-        return join_heads(values if self.relative is None else self.relative.values(values, weights, window))
+        return join_heads(values if self.relative is None else self.relative.values(values, weights, region))
 
-    def _attend_window(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
+    def _attend_region(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
         kind = DotProductMixer if self.relative is None else SoftmaxMixer
-        return kind._attend_window(self, own, others, window, mask)
+        return kind._attend_region(self, own, others, region, mask)
 
-    def _attend(self, own: Features, others: Features, window: Window, mask: Tensor | None) -> Tensor:
+    def _attend(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
         kind = DotProductMixer if self.relative is None else SoftmaxMixer
-        return kind._attend(self, own, others, window, mask)
+        return kind._attend(self, own, others, region, mask)

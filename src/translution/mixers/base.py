@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Window, as_grid
+from translution.geometry import Geometry, Region, as_grid
 from translution.mixers.cache import Cache
 
 Grid = int | Sequence[int]
@@ -46,7 +46,7 @@ class Mixer(nn.Module):
 
     def __init__(self, dim: int, geometry: Geometry) -> None:
         super().__init__()
-        self.dim = checks.whole("dim", dim)
+        self.dim = checks.integer("dim", dim)
         self.geometry = geometry
 
     @property
@@ -65,7 +65,7 @@ class Mixer(nn.Module):
     def reset_parameters(self) -> None:
         """Draws the mixer's own parameters, but not those of its submodules."""
 
-    def _window(self, x: Tensor, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None) -> Window:
+    def _region(self, x: Tensor, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None) -> Region:
         """Checks a call's input, and says where its queries and keys lie."""
         if not isinstance(x, Tensor) or not x.is_floating_point():
             given = x.dtype if isinstance(x, Tensor) else type(x).__name__
@@ -92,7 +92,7 @@ class Mixer(nn.Module):
         if not 0 <= start <= stop <= new:
             raise ValueError(f"queries must be a span within the input's {new} tokens, got {(start, stop)}")
         self._check_size(sizes)
-        return Window(sizes, (seen + start, seen + stop), ((0 if cache is None else cache.start, seen + new),))
+        return Region(sizes, (seen + start, seen + stop), ((0 if cache is None else cache.start, seen + new),))
 
     def _check_size(self, grid: tuple[int, ...]) -> None:
         for size, axis in zip(grid, self.geometry.axes, strict=True):
@@ -101,10 +101,10 @@ class Mixer(nn.Module):
             if "smaller" not in self.supports and size < axis.size:
                 self.require("smaller", f", {tuple(grid)} against {self.geometry.grid}")
 
-    def _slots(self, window: Window, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The numbers that a window's queries and keys have in the built grid, each as a vector."""
-        queries, keys = window.tokens(device)
-        return self.geometry.slot(queries[:, 0], window.grid), self.geometry.slot(keys[0], window.grid)
+    def _slots(self, region: Region, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The numbers that a region's queries and keys have in the built grid, each as a vector."""
+        queries, keys = region.tokens(device)
+        return self.geometry.slot(queries[:, 0], region.grid), self.geometry.slot(keys[0], region.grid)
 
     def _zero_padding(self, x: Tensor, mask: Tensor | None, tokens: int) -> Tensor:
         """Checks a mask over `tokens`, which end with those of `x`, and zeroes the inputs that take no part."""
@@ -128,7 +128,7 @@ class Mixer(nn.Module):
 def head_width(dim: int, heads: int, head_dim: int | None) -> int:
     if head_dim is None and heads > dim:
         raise ValueError(f"heads must be at most dim={dim} unless head_dim is given, got {heads}")
-    return dim // heads if head_dim is None else checks.whole("head_dim", head_dim)
+    return dim // heads if head_dim is None else checks.integer("head_dim", head_dim)
 
 
 def split_heads(x: Tensor, heads: int, head_dim: int) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Runs softmax attention over a window, in blocks of queries where the input is long."""
+"""Runs softmax attention over a region, in blocks of queries where the input is long."""
 
 from collections.abc import Callable
 
@@ -7,28 +7,28 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from translution.geometry import Geometry, Window, query_blocks
-from translution.geometry.blocks import WHOLE_TOKENS
+from translution.geometry import Geometry, Region, query_blocks
+from translution.geometry.blocks import UNBLOCKED_TOKENS
 from translution.mixers.cache import Features
 
-Attend = Callable[[Features, Features, Window, Tensor | None], Tensor]
+Attend = Callable[[Features, Features, Region, Tensor | None], Tensor]
 
 PIECE = 256  # tokens
 
 
-def mask_of(mask: Tensor | None, window: Window) -> Tensor | None:
-    """The window's part of a mask over all tokens, ready to broadcast over (batch, heads, queries, keys)."""
+def mask_of(mask: Tensor | None, region: Region) -> Tensor | None:
+    """The region's part of a mask over all tokens, ready to broadcast over (batch, heads, queries, keys)."""
     if mask is None:
         return None
-    rows = mask[:, None] if mask.ndim == 2 else mask[:, window.queries[0] : window.queries[1]]
-    return torch.cat([rows[..., start:stop] for start, stop in window.keys], -1)[:, None]
+    rows = mask[:, None] if mask.ndim == 2 else mask[:, region.queries[0] : region.queries[1]]
+    return torch.cat([rows[..., start:stop] for start, stop in region.keys], -1)[:, None]
 
 
-def allowed_pairs(geometry: Geometry, window: Window, mask: Tensor | None, device: torch.device) -> Tensor | None:
-    """The pairs that both the geometry and the window's mask allow, or None if that is all of them."""
-    if not geometry.limited and (not geometry.causal or window.keys[-1][1] <= window.queries[0] + 1):
+def allowed_pairs(geometry: Geometry, region: Region, mask: Tensor | None, device: torch.device) -> Tensor | None:
+    """The pairs that both the geometry and the region's mask allow, or None if that is all of them."""
+    if not geometry.limited and (not geometry.causal or region.keys[-1][1] <= region.queries[0] + 1):
         return mask
-    attends = geometry.attends(*window.tokens(device), window.grid)
+    attends = geometry.attends(*region.tokens(device), region.grid)
     return attends if mask is None else attends & mask
 
 
@@ -52,16 +52,16 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, rat
 
 
 def attend_in_blocks(
-    attend: Attend, queries: Features, keys: Features, geometry: Geometry, window: Window, mask: Tensor | None
+    attend: Attend, queries: Features, keys: Features, geometry: Geometry, region: Region, mask: Tensor | None
 ) -> Tensor:
-    """Joins `attend`'s (batch, queries, width) results over the blocks of a window.
+    """Joins `attend`'s (batch, queries, width) results over the blocks of a region.
 
     Where blocks reach many keys, backward recomputes them one at a time, so that no tokens × tokens tensor is kept.
     """
-    blocks = query_blocks(geometry, window)
-    if blocks == [window]:
-        return attend(queries, keys, window, mask_of(mask, window))
-    lengths, origin = [block.shape[0] for block in blocks], window.keys[0][0]
+    blocks = query_blocks(geometry, region)
+    if blocks == [region]:
+        return attend(queries, keys, region, mask_of(mask, region))
+    lengths, origin = [block.shape[0] for block in blocks], region.keys[0][0]
     query_parts = {name: x.split(lengths, -2) for name, x in queries.items()}
     # The gradient of a slice is as large as the whole, which would be quadratic over all blocks. A piece's is not.
     key_pieces = {name: x.split(PIECE, -2) for name, x in keys.items()}
@@ -73,7 +73,7 @@ def attend_in_blocks(
         own_queries = {name: parts[index] for name, parts in query_parts.items()}
         return attend(own_queries, own_keys, block, mask_of(mask, block))
 
-    recompute = torch.is_grad_enabled() and blocks[-1].shape[1] > WHOLE_TOKENS
+    recompute = torch.is_grad_enabled() and blocks[-1].shape[1] > UNBLOCKED_TOKENS
     # Checkpointing finds the device whose random state it must replay among its arguments.
     anchor = next(iter(queries.values()))
     outputs = [

@@ -44,8 +44,8 @@ class _Convolution(TokenMixer):
             raise ValueError(f"a convolution takes up to three axes, or one if causal, got {self.geometry.grid}")
         taps = (self._taps_on_a_line if rank == 1 else 3) if taps is None else taps
         dilation = self._dilations[index % len(self._dilations)] if dilation is None else dilation
-        self.taps = tuple(checks.whole("taps", count) for count in per_axis("taps", taps, rank))
-        self.dilation = tuple(checks.whole("dilation", step) for step in per_axis("dilation", dilation, rank))
+        self.taps = tuple(checks.integer("taps", count) for count in per_axis("taps", taps, rank))
+        self.dilation = tuple(checks.integer("dilation", step) for step in per_axis("dilation", dilation, rank))
         if math.prod(self.taps) > MAX_TAPS:
             raise ValueError(f"a kernel may have up to {MAX_TAPS:,} taps, got {self.taps}")
         spans = [(count - 1) * step for count, step in zip(self.taps, self.dilation, strict=True)]

@@ -91,10 +91,10 @@ class DepthwiseTranslution(DotProductMixer):
         queries: tuple[int, int] | None = None,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        x, window = self._checked_input(x, mask, grid, cache, queries)
+        x, region = self._checked_input(x, mask, grid, cache, queries)
         fused.check_available(self.backend, x)
 
-        q, k, v, gate = self._project(x, mask, window, cache)
+        q, k, v, gate = self._project(x, mask, region, cache)
         if queries is not None:
             q, gate = q[:, queries[0] : queries[1]], gate[:, queries[0] : queries[1]]
         if mask is not None and mask.ndim == 2:
@@ -103,8 +103,8 @@ class DepthwiseTranslution(DotProductMixer):
         if cache is not None:
             k, v = cache.extend({"k": k, "v": v}, self.geometry.axes[0].max_distance).values()
 
-        far = self._attend_window({"q": q}, {"k": k, "v": self._by_head(v)}, window, mask)
-        near = self._neighbours(window, mask, window.keys[0][0], window.queries)
+        far = self._attend_region({"q": q}, {"k": k, "v": self._by_head(v)}, region, mask)
+        near = self._neighbours(region, mask, region.keys[0][0], region.queries)
         return self.out(add_gated_sum(far, gate, v, self.near_weight, near, self.backend))
 
     def extra_repr(self) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 from translution.mixers.base import Grid, join_heads
 from translution.mixers.cache import Features
-from translution.mixers.relative import RelativeMixer
+from translution.mixers.translution_base import TranslutionBase
 
 
-class Translution(RelativeMixer):
+class Translution(TranslutionBase):
     """Self-attention with its own Q, K and V matrix for every relative offset (arXiv 2510.10060).
 
     Args:
@@ -73,14 +73,14 @@ class Translution(RelativeMixer):
             others["x"] = x
         return own, others
 
-    def _scores(self, own: Features, others: Features, window: Window) -> Tensor:
+    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
         if not self._relative_scores:
-            return super()._scores(own, others, window)
+            return super()._scores(own, others, region)
         xq = join_heads(own["q"]) if self.q_table is None else own["x"]
         xk = join_heads(others["k"]) if self.k_table is None else others["x"]
-        return self._pair_scores(xq * self.head_dim**-0.5, xk, window)
+        return self._pair_scores(xq * self.head_dim**-0.5, xk, region)
 
-    def _values(self, weights: Tensor, others: Features, window: Window) -> Tensor:
+    def _values(self, weights: Tensor, others: Features, region: Region) -> Tensor:
         if self.v_table is None:
-            return super()._values(weights, others, window)
-        return self._pair_values(weights, others["x"], window)
+            return super()._values(weights, others, region)
+        return self._pair_values(weights, others["x"], region)

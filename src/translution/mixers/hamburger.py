@@ -24,11 +24,11 @@ class Hamburger(TokenMixer):
 
     def __init__(self, dim: int, heads: int, grid: Grid, *, rank: int = 64, updates: int = 6, **host: Any) -> None:
         super().__init__(dim, heads, grid, **host)
-        self.updates = checks.whole("updates", updates)
+        self.updates = checks.integer("updates", updates)
         if updates > MAX_UPDATES:
             raise ValueError(f"updates must be at most {MAX_UPDATES:,}, got {updates}")
         self.proj, self.out = nn.Linear(dim, dim), nn.Linear(dim, dim)
-        self.start = nn.Parameter(torch.empty(dim, checks.whole("rank", rank)), requires_grad=False)
+        self.start = nn.Parameter(torch.empty(dim, checks.integer("rank", rank)), requires_grad=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Window
+from translution.geometry import Region
 from translution.mixers.base import Grid, join_heads, split_heads
 from translution.mixers.cache import Features
 from translution.mixers.token_mixer import TokenMixer, no_autocast, precise, query_rows
@@ -36,7 +36,7 @@ class Linformer(_LinearCost):
 
     def __init__(self, dim: int, heads: int, grid: Grid, *, rank: int | None = None, **host: Any) -> None:
         super().__init__(dim, heads, grid, **host)
-        rank = min(256, math.ceil(self.tokens / 4)) if rank is None else checks.whole("rank", rank)
+        rank = min(256, math.ceil(self.tokens / 4)) if rank is None else checks.integer("rank", rank)
         self.compress = nn.Parameter(torch.empty(2, rank, self.tokens))  # for keys, then for values
         self.reset_parameters()
 
@@ -48,11 +48,11 @@ class Linformer(_LinearCost):
             "each compressed key mixes all tokens" if ability in ("causal", "pairs") else "its weights belong to slots"
         )
 
-    def _mix_window(self, features: Features, window: Window, mask: Tensor | None) -> Tensor:
+    def _mix_region(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
         x = features["x"]  # zero under the mask, and so in the keys and values too
         q, k, v = self.proj(x).chunk(3, -1)
-        for_keys, for_values = self.compress[..., self._slots(window, x.device)[1]]
-        parts = query_rows(q, window), for_keys.expand(len(x), -1, -1) @ k, for_values.expand(len(x), -1, -1) @ v
+        for_keys, for_values = self.compress[..., self._slots(region, x.device)[1]]
+        parts = query_rows(q, region), for_keys.expand(len(x), -1, -1) @ k, for_values.expand(len(x), -1, -1) @ v
         q, k, v = (split_heads(part, self.heads, self.head_dim)[0] for part in parts)
         rate = self.dropout if self.training else 0.0
         return self.out(join_heads(F.scaled_dot_product_attention(q, k, v, dropout_p=rate)))
@@ -69,7 +69,7 @@ class Performer(_LinearCost):
     def __init__(self, dim: int, heads: int, grid: Grid, *, features: int | None = None, **host: Any) -> None:
         super().__init__(dim, heads, grid, **host)
         usual = max(1, round(self.head_dim * math.log(self.head_dim)))
-        count = usual if features is None else checks.whole("features", features)
+        count = usual if features is None else checks.integer("features", features)
         self.directions = nn.Parameter(torch.empty(count, self.head_dim), requires_grad=False)
         self.reset_parameters()
 
@@ -92,15 +92,15 @@ class Performer(_LinearCost):
             log_k = k @ precise(self.directions).T - k.square().sum(-1, keepdim=True) / 2
         return {"q": q, "log_k": log_k, "v": F.pad(v, (0, 1), value=1)}
 
-    def _mix_window(self, features: Features, window: Window, mask: Tensor | None) -> Tensor:
+    def _mix_region(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
         log_k, v = features["log_k"], features["v"]
         if mask is not None:
             log_k = log_k.masked_fill(~mask[:, None, :, None], _NEVER)
         with no_autocast(v):
             # A factor common to a query's features cancels, so its norm is left out and a softmax may stand for exp.
-            log_q = query_rows(features["q"], window) @ (precise(self.directions).T * self.head_dim**-0.25)
+            log_q = query_rows(features["q"], region) @ (precise(self.directions).T * self.head_dim**-0.25)
             if self.causal:
-                stop = window.queries[1]
+                stop = region.queries[1]
                 sums = _prefix_sums(log_q.softmax(-1), log_k[:, :, :stop], v[:, :, :stop])
             else:
                 peak = log_k.detach().amax(2, keepdim=True)

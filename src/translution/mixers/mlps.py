@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Window
+from translution.geometry import Region
 from translution.mixers.base import Grid, Layout
 from translution.mixers.blockwise import allowed_pairs, fused_attention
 from translution.mixers.cache import Features
@@ -31,7 +31,7 @@ class MLPMixer(_BySlot):
 
     def __init__(self, dim: int, heads: int, grid: Grid, *, hidden: int | None = None, **host: Any) -> None:
         super().__init__(dim, heads, grid, **host)
-        hidden = self._usual_hidden() if hidden is None else checks.whole("hidden", hidden)
+        hidden = self._usual_hidden() if hidden is None else checks.integer("hidden", hidden)
         self.up, self.down = nn.Linear(self.tokens, hidden), nn.Linear(hidden, self.tokens)
 
     def _usual_hidden(self) -> int:
@@ -68,13 +68,13 @@ class _TokenMatrix(_BySlot):
         self.offset_table = nn.Parameter(torch.empty(self.geometry.rows, 1)) if toeplitz else None
         self.bias = nn.Parameter(torch.empty(self.tokens))
 
-    def _times_matrix(self, x: Tensor, window: Window) -> Tensor:
-        queries, keys = self._slots(window, x.device)
+    def _times_matrix(self, x: Tensor, region: Region) -> Tensor:
+        queries, keys = self._slots(region, x.device)
         if self.offset_table is not None:
-            matrix = F.embedding(self.geometry.row(*window.tokens(x.device), window.grid), self.offset_table)[..., 0]
+            matrix = F.embedding(self.geometry.row(*region.tokens(x.device), region.grid), self.offset_table)[..., 0]
         else:
             assert self.weight is not None
-            matrix = self.weight if window.shape == self.weight.shape else self.weight[queries][:, keys]
+            matrix = self.weight if region.shape == self.weight.shape else self.weight[queries][:, keys]
         if self.causal:
             matrix = matrix * (queries[:, None] >= keys)
         return torch.baddbmm(self.bias[queries, None], matrix.expand(len(x), -1, -1), x)
@@ -98,8 +98,8 @@ class ResMLP(_TokenMatrix):
         nn.init.uniform_(self.weight, -(self.tokens**-0.5), self.tokens**-0.5)
         nn.init.zeros_(self.bias)
 
-    def _mix_window(self, features: Features, window: Window, mask: Tensor | None) -> Tensor:
-        return self._times_matrix(features["x"], window)
+    def _mix_region(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
+        return self._times_matrix(features["x"], region)
 
 
 class GMLP(_TokenMatrix):
@@ -114,7 +114,7 @@ class GMLP(_TokenMatrix):
         self, dim: int, heads: int, grid: Grid, *, expansion: int = 6, matrix: str = "auto", **host: Any
     ) -> None:
         super().__init__(dim, heads, grid, **host)
-        half = math.ceil(checks.whole("expansion", expansion) * dim / 2)
+        half = math.ceil(checks.integer("expansion", expansion) * dim / 2)
         checks.one_of("matrix", matrix, ("auto", "dense", "toeplitz"))
         self.up, self.norm, self.down = nn.Linear(dim, 2 * half), nn.LayerNorm(half), nn.Linear(half, dim)
         self._add_matrix(matrix == "toeplitz" or (matrix == "auto" and len(self.geometry.axes) == 1))
@@ -130,11 +130,11 @@ class GMLP(_TokenMatrix):
         gated, gate = self._drop(F.gelu(self.up(x))).chunk(2, -1)
         return {"gated": gated, "gate": self.norm(gate)}
 
-    def _gate(self, features: Features, window: Window, mask: Tensor | None) -> Tensor:
-        return self._times_matrix(zero_padded(features["gate"], mask), window)
+    def _gate(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
+        return self._times_matrix(zero_padded(features["gate"], mask), region)
 
-    def _mix_window(self, features: Features, window: Window, mask: Tensor | None) -> Tensor:
-        return self.down(query_rows(features["gated"], window) * self._gate(features, window, mask))
+    def _mix_region(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
+        return self.down(query_rows(features["gated"], region) * self._gate(features, region, mask))
 
 
 class AMLP(GMLP):
@@ -152,14 +152,14 @@ class AMLP(GMLP):
         **host: Any,
     ) -> None:
         super().__init__(dim, heads, grid, expansion=expansion, matrix=matrix, **host)
-        self.proj = nn.Linear(dim, 3 * checks.whole("width", width), bias=False)
+        self.proj = nn.Linear(dim, 3 * checks.integer("width", width), bias=False)
         self.lift = nn.Linear(width, self.down.in_features)
 
     def _features(self, x: Tensor) -> Features:
         return super()._features(x) | dict(zip("qkv", self.proj(x)[:, None].chunk(3, -1), strict=True))
 
-    def _gate(self, features: Features, window: Window, mask: Tensor | None) -> Tensor:
-        q = query_rows(features["q"], window)
-        allowed = allowed_pairs(self.geometry, window, None if mask is None else mask[:, None, None], q.device)
+    def _gate(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
+        q = query_rows(features["q"], region)
+        allowed = allowed_pairs(self.geometry, region, None if mask is None else mask[:, None, None], q.device)
         attended = fused_attention(q, features["k"], features["v"], allowed, 0.0, mask is not None)
-        return super()._gate(features, window, mask) + self.lift(attended[:, 0])
+        return super()._gate(features, region, mask) + self.lift(attended[:, 0])

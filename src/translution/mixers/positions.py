@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from translution.geometry import Geometry, Window, as_grid
+from translution.geometry import Geometry, Region, as_grid
 from translution.mixers.blockwise import allowed_pairs, masked_softmax
 
 SHAW_RADIUS = 16
@@ -21,27 +21,27 @@ def sharing_of(position: str, radius: Any, grid: Any) -> dict[str, Any]:
     return {} if radius is None else {"sharing": "clip", "radius": radius}
 
 
-class Relative(nn.Module):
+class PositionTerm(nn.Module):
     """Changes attention's scores, weights or values by offset. All three are (batch, heads, queries, ...)."""
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()
         self.geometry = geometry
 
-    def scores(self, scores: Tensor, q: Tensor, window: Window) -> Tensor:
+    def scores(self, scores: Tensor, q: Tensor, region: Region) -> Tensor:
         return scores
 
-    def weights(self, weights: Tensor, window: Window, mask: Tensor | None) -> Tensor:
+    def weights(self, weights: Tensor, region: Region, mask: Tensor | None) -> Tensor:
         return weights
 
-    def values(self, values: Tensor, weights: Tensor, window: Window) -> Tensor:
+    def values(self, values: Tensor, weights: Tensor, region: Region) -> Tensor:
         return values
 
-    def _rows(self, window: Window, device: torch.device) -> Tensor:
-        return self.geometry.row(*window.tokens(device), window.grid)
+    def _rows(self, region: Region, device: torch.device) -> Tensor:
+        return self.geometry.row(*region.tokens(device), region.grid)
 
 
-class Shaw(Relative):
+class Shaw(PositionTerm):
     """A vector per clipped offset added to the key, and another to the value, for all heads (arXiv 1803.02155)."""
 
     def __init__(self, geometry: Geometry, head_dim: int, heads: int, like: Tensor) -> None:
@@ -54,19 +54,19 @@ class Shaw(Relative):
         for table in (self.k_table, self.v_table):
             nn.init.uniform_(table, -1, 1)  # the variance that keys and values start with
 
-    def scores(self, scores: Tensor, q: Tensor, window: Window) -> Tensor:
+    def scores(self, scores: Tensor, q: Tensor, region: Region) -> Tensor:
         by_row = q @ (self.k_table * q.shape[-1] ** -0.5).T
-        return scores + by_row.gather(-1, self._rows(window, q.device).expand_as(scores))
+        return scores + by_row.gather(-1, self._rows(region, q.device).expand_as(scores))
 
-    def values(self, values: Tensor, weights: Tensor, window: Window) -> Tensor:
+    def values(self, values: Tensor, weights: Tensor, region: Region) -> Tensor:
         by_row = weights.new_zeros(*weights.shape[:-1], len(self.v_table))
         return (
             values
-            + by_row.scatter_add(-1, self._rows(window, values.device).expand_as(weights), weights) @ self.v_table
+            + by_row.scatter_add(-1, self._rows(region, values.device).expand_as(weights), weights) @ self.v_table
         )
 
 
-class Swin(Relative):
+class Swin(PositionTerm):
     """A scalar per head and offset, added to the score (arXiv 2103.14030)."""
 
     def __init__(self, geometry: Geometry, head_dim: int, heads: int, like: Tensor) -> None:
@@ -77,12 +77,12 @@ class Swin(Relative):
     def reset_parameters(self) -> None:
         nn.init.uniform_(self.bias_table, -0.035, 0.035)  # the paper's deviation of 0.02
 
-    def scores(self, scores: Tensor, q: Tensor, window: Window) -> Tensor:
-        bias = self.bias_table.T.index_select(1, self._rows(window, q.device).flatten())
+    def scores(self, scores: Tensor, q: Tensor, region: Region) -> Tensor:
+        bias = self.bias_table.T.index_select(1, self._rows(region, q.device).flatten())
         return scores.add_(bias.view(scores.shape[1:]))
 
 
-class ConViT(Relative):
+class ConViT(PositionTerm):
     """Each head gates between its weights and a softmax of `u · (δ, |δ|²)` (arXiv 2103.10697).
 
     A pair with the class token counts as the zero offset.
@@ -106,19 +106,19 @@ class ConViT(Relative):
         self.direction.copy_(self.direction.new_tensor([[*(2 * side for side in centre), -1] for centre in centres]))
         self.gate.fill_(1)
 
-    def weights(self, weights: Tensor, window: Window, mask: Tensor | None) -> Tensor:
-        queries, keys = window.tokens(weights.device)
+    def weights(self, weights: Tensor, region: Region, mask: Tensor | None) -> Tensor:
+        queries, keys = region.tokens(weights.device)
         precise = torch.promote_types(self.direction.dtype, torch.float32)
-        offsets = torch.stack(self.geometry.offsets(queries, keys, window.grid)).to(precise)
+        offsets = torch.stack(self.geometry.offsets(queries, keys, region.grid)).to(precise)
         if self.geometry.class_token:
             offsets = offsets * ((queries > 0) & (keys > 0))
         terms = torch.cat([offsets, offsets.square().sum(0, keepdim=True)])
         scores = (self.direction[:, :, None, None] * terms).sum(1)  # not a product, which autocast would round
         if mask is not None:
             scores = scores.repeat(len(weights), 1, 1, 1)
-        local = masked_softmax(scores, allowed_pairs(self.geometry, window, mask, weights.device), mask is not None)
+        local = masked_softmax(scores, allowed_pairs(self.geometry, region, mask, weights.device), mask is not None)
         gate = self.gate.sigmoid()[:, None, None]
         return torch.addcmul((gate * local).to(weights.dtype), weights, (1 - gate).to(weights.dtype))
 
 
-RELATIVE = {"shaw": Shaw, "swin": Swin, "convit": ConViT}
+POSITION_TERMS = {"shaw": Shaw, "swin": Swin, "convit": ConViT}

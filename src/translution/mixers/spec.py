@@ -48,10 +48,10 @@ def parse_mixers(mixer: str | Sequence[str]) -> list[MixerSpec]:
     return specs
 
 
-def _parse_one(text: str, whole: str) -> MixerSpec:
+def _parse_one(text: str, mixer: str) -> MixerSpec:
     name, colon, rest = (piece.strip() for piece in text.partition(":"))
     if not name:
-        raise ValueError(f"mixer {whole!r} lacks a name; expected 'name' or 'name:key=value', joined by '+'")
+        raise ValueError(f"mixer {mixer!r} lacks a name; expected 'name' or 'name:key=value', joined by '+'")
     options: dict[str, str] = {}
     for option in rest.split(",") if colon else ():
         key, _, value = (piece.strip() for piece in option.partition("="))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 from translution.mixers.base import Grid
 from translution.mixers.cache import Features
 from translution.mixers.softmax import SoftmaxMixer
@@ -83,7 +83,7 @@ class Synthesizer(SoftmaxMixer):
         ]
         if len(set(kinds)) < len(kinds) or kinds == ["dot"]:
             raise ValueError(f"kind must name a synthetic form, or a mixture of different ones, got {kind!r}")
-        tokens, rank = geometry.tokens(geometry.grid), checks.whole("rank", rank)
+        tokens, rank = geometry.tokens(geometry.grid), checks.integer("rank", rank)
         self.dot = "dot" in kinds
         self.parts = nn.ModuleList(
             _Dense(dim, heads, self.head_dim, tokens, part != "dense")
@@ -107,11 +107,11 @@ class Synthesizer(SoftmaxMixer):
         *qk, v = self._split_heads(self.proj(x))
         return ({"x": x, "q": qk[0]}, {"k": qk[1], "v": v}) if self.dot else ({"x": x}, {"v": v})
 
-    def _scores(self, own: Features, others: Features, window: Window) -> Tensor:
+    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
         x = own["x"]
-        terms = [part(x, *self._slots(window, x.device)) for part in self.parts]
+        terms = [part(x, *self._slots(region, x.device)) for part in self.parts]
         if self.dot:
-            terms.append(super()._scores(own, others, window))
+            terms.append(super()._scores(own, others, region))
         scores = terms[0]
         if self.shares is not None:
             shares = self.shares.softmax(0)[..., None, None]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from translution import checks
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 from translution.mixers.base import Grid, Mixer, head_width
 from translution.mixers.cache import Cache, Features
 
@@ -40,7 +40,7 @@ class TokenMixer(Mixer):
         dropout: float = 0.0,
     ) -> None:
         super().__init__(dim, Geometry.create(grid, causal=causal, class_token=class_token))
-        self.heads = checks.whole("heads", heads)
+        self.heads = checks.integer("heads", heads)
         self.head_dim = head_width(self.dim, self.heads, head_dim)
         self.causal, self.class_token = causal, class_token
         self.dropout = checks.probability("dropout", dropout)
@@ -63,8 +63,8 @@ class TokenMixer(Mixer):
         queries: tuple[int, int] | None = None,
     ) -> Tensor:
         """Mixes the tokens of `x`. The arguments are those of `Translution`."""
-        window = self._window(x, grid, cache, queries)
-        first, last = window.keys[0]
+        region = self._region(x, grid, cache, queries)
+        first, last = region.keys[0]
         x = self._zero_padding(x, mask, last)
         if mask is not None:
             self.require("padding" if mask.ndim == 2 else "pairs")
@@ -72,7 +72,7 @@ class TokenMixer(Mixer):
         features = self._features(x)
         if cache is not None:
             features = cache.extend(features, self._reach)
-        return self._mix_window(features, window, mask)
+        return self._mix_region(features, region, mask)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, grid={self.geometry.grid}" + ", causal=True" * self.causal
@@ -81,21 +81,21 @@ class TokenMixer(Mixer):
         """What is computed token by token, and so only once for each while decoding."""
         return {"x": x}
 
-    def _mix_window(self, features: Features, window: Window, mask: Tensor | None) -> Tensor:
-        """The outputs of the window's queries. `features` and `mask` cover its keys."""
+    def _mix_region(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
+        """The outputs of the region's queries. `features` and `mask` cover its keys."""
         x = features["x"]
-        mixed = self.mix(x, mask, window.grid if window.keys[0][0] == 0 else (x.shape[1],))
+        mixed = self.mix(x, mask, region.grid if region.keys[0][0] == 0 else (x.shape[1],))
         if mixed.shape != x.shape:
             raise ValueError(f"{type(self).__name__}.mix must return {tuple(x.shape)}, got {tuple(mixed.shape)}")
-        return query_rows(mixed, window)
+        return query_rows(mixed, region)
 
     def _drop(self, x: Tensor) -> Tensor:
         return torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
 
 
-def query_rows(x: Tensor, window: Window) -> Tensor:
-    """The queries' part of a tensor that has the window's keys on its last axis but one."""
-    (start, stop), first = window.queries, window.keys[0][0]
+def query_rows(x: Tensor, region: Region) -> Tensor:
+    """The queries' part of a tensor that has the region's keys on its last axis but one."""
+    (start, stop), first = region.queries, region.keys[0][0]
     return x if stop - start == x.shape[-2] else x[..., start - first : stop - first, :]
 
 

@@ -37,7 +37,7 @@ class Model(nn.Module):
             for index, spec in enumerate(config.mixers)
         ]
         for mixer in mixers:
-            _check_drawable(mixer)
+            _check_initialisable(mixer)
         if config.positions == "auto":
             config = replace(config, positions="learned" if any(m.wants_positions for m in mixers) else "none")
         self.config = config
@@ -100,7 +100,7 @@ class Model(nn.Module):
         return self.norm(last(x, queries=queries, **options))
 
 
-def _check_drawable(mixer: Mixer) -> None:
+def _check_initialisable(mixer: Mixer) -> None:
     """Models are built on the meta device and filled later, which would leave anything else as garbage."""
     for module in mixer.modules():
         name = type(module).__name__

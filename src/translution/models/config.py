@@ -15,9 +15,9 @@ NORMS = ("own", "pre", "post")
 STEMS = ("patch", "linear", "polyphase")
 
 
-def whole(name: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:
+def bounded_integer(name: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:
     """`value` as an int, if it is a whole number within the bounds."""
-    if checks.whole(name, value, least) > most:
+    if checks.integer(name, value, least) > most:
         raise ValueError(f"{name} must be at most {most:,}, got {value}")
     return int(value)
 
@@ -27,7 +27,7 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
     sizes = value if has_axes(value) else [value] * rank
     if len(sizes) != rank:
         raise ValueError(f"{name} must be one size or {rank}, one per axis; got {value!r}")
-    return tuple(whole(name, size) for size in sizes)
+    return tuple(bounded_integer(name, size) for size in sizes)
 
 
 def has_axes(value: Any) -> bool:
@@ -50,15 +50,15 @@ class ModelConfig:
     mixers: tuple[MixerSpec, ...]
 
     def __post_init__(self) -> None:
-        self._require_whole("dim", "heads", "head_dim", "mlp_dim")
-        whole("depth", self.depth, most=MAX_BLOCKS)
+        self._require_integers("dim", "heads", "head_dim", "mlp_dim")
+        bounded_integer("depth", self.depth, most=MAX_BLOCKS)
         one_of("positions", self.positions, POSITIONS)
         one_of("norm", self.norm, NORMS)
         object.__setattr__(self, "dropout", checks.probability("dropout", self.dropout))
 
-    def _require_whole(self, *names: str) -> None:
+    def _require_integers(self, *names: str) -> None:
         for name in names:
-            object.__setattr__(self, name, whole(name, getattr(self, name)))
+            object.__setattr__(self, name, bounded_integer(name, getattr(self, name)))
 
     @property
     def depth(self) -> int:
@@ -96,7 +96,7 @@ class ViTConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_whole("channels", "classes")
+        self._require_integers("channels", "classes")
         one_of("stem", self.stem, STEMS)
         one_of("pool", self.pool, ("auto", "class", "mean"))
         if self.pool == "auto":
@@ -132,7 +132,7 @@ class TextConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_whole("context", "vocab")
+        self._require_integers("context", "vocab")
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -156,8 +156,8 @@ class EncoderConfig(TextConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.classes is not None:
-            object.__setattr__(self, "classes", whole("classes", self.classes, least=0))
-        object.__setattr__(self, "segments", whole("segments", self.segments, least=0))
+            object.__setattr__(self, "classes", bounded_integer("classes", self.classes, least=0))
+        object.__setattr__(self, "segments", bounded_integer("segments", self.segments, least=0))
         one_of("pool", self.pool, ("mean", "first"))
         checks.flag("projected", self.projected)
 

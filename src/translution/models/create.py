@@ -9,7 +9,7 @@ from translution.mixers.registry import resolve_mixers
 from translution.mixers.spec import MAX_BLOCKS
 from translution.models.base import Model
 from translution.models.build import build_empty
-from translution.models.config import CONFIGS, whole
+from translution.models.config import CONFIGS, bounded_integer
 from translution.models.memory import check_memory
 from translution.models.names import FAMILY_DEFAULTS, MODELS
 
@@ -54,9 +54,9 @@ def create_model(
     for key in options.keys() - defaults.keys():
         expected = [*defaults, *(create_model.__kwdefaults__ or ())]
         raise TypeError(f"{name} has no option {key!r}; expected one of {', '.join(expected)}")
-    dim = whole("dim", named["dim"] if dim is None else dim)
-    depth = whole("depth", named["depth"] if depth is None else depth, most=MAX_BLOCKS)
-    heads = whole("heads", named["heads"] if heads is None else heads)
+    dim = bounded_integer("dim", named["dim"] if dim is None else dim)
+    depth = bounded_integer("depth", named["depth"] if depth is None else depth, most=MAX_BLOCKS)
+    heads = bounded_integer("heads", named["heads"] if heads is None else heads)
     if head_dim is None and heads > dim:
         raise ValueError(f"dim {dim} cannot be split among {heads} heads; use fewer heads, or give head_dim")
     config = CONFIGS[family](

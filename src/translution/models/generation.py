@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from translution.models.config import whole
+from translution.models.config import bounded_integer
 
 if TYPE_CHECKING:
     from translution.models.gpt import GPT
@@ -34,9 +34,9 @@ class Sampler:
         if seed is not None:
             if generator is not None:
                 raise ValueError("got both seed and generator; expected at most one")
-            generator = torch.Generator(device).manual_seed(whole("seed", seed, least=0, most=2**64 - 1))
+            generator = torch.Generator(device).manual_seed(bounded_integer("seed", seed, least=0, most=2**64 - 1))
         self.temperature = temperature
-        self.top_k = None if top_k is None else whole("top_k", top_k)
+        self.top_k = None if top_k is None else bounded_integer("top_k", top_k)
         self.top_p = None if top_p == 1 else top_p
         self.generator = generator
 
@@ -57,9 +57,9 @@ def stream_tokens(
     model: "GPT", ids: Tensor, mask: Tensor | None, steps: int, sampler: Sampler, stop_token: int | None, cached: bool
 ) -> Iterator[Tensor]:
     """Checks the request now, and returns the iterator that carries it out."""
-    whole("max_new_tokens", steps, least=0, most=2**63 - 1)
+    bounded_integer("max_new_tokens", steps, least=0, most=2**63 - 1)
     if stop_token is not None:
-        whole("stop_token", stop_token, least=0, most=model.config.vocab - 1)
+        bounded_integer("stop_token", stop_token, least=0, most=model.config.vocab - 1)
     if mask is not None:
         if mask.ndim != 2:
             raise ValueError(f"to generate, mask must be (batch, tokens) = {tuple(ids.shape)}, got {tuple(mask.shape)}")

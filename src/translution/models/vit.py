@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from translution.mixers.base import Mixer
-from translution.mixers.relative import RelativeMixer
 from translution.mixers.spec import format_value
+from translution.mixers.translution_base import TranslutionBase
 from translution.models.base import ANY_LENGTH_OPTIONS, Model, check_mask, mean_of
 from translution.models.config import ViTConfig
 from translution.models.stems import Stem
@@ -84,6 +84,6 @@ class ViT(Model):
 def _outgrows(mixer: Mixer, grid: tuple[int, ...]) -> bool:
     """Whether `grid` has offsets beyond an unshared table. A wrapped one, or another mixer, has its own reason."""
     axes = zip(mixer.geometry.axes, grid, strict=True)
-    return isinstance(mixer, RelativeMixer) and any(
+    return isinstance(mixer, TranslutionBase) and any(
         n > axis.size and not axis.any_length and axis.sharing != "wrap" for axis, n in axes
     )

@@ -17,12 +17,12 @@ def scores_forward(
     tk: Tensor | None,
     heads: int,
     geometry: str,
-    window: list[int],
+    region: list[int],
     name: str,
 ) -> Tensor:
-    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, tuple(window))
+    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, tuple(region))
     if not xq.numel() or not xk.numel():
-        return xq.new_zeros(len(xq), heads, *plan.window.shape)
+        return xq.new_zeros(len(xq), heads, *plan.region.shape)
     inputs = _contiguous(xq, xk, tq, tk)
     with _no_autocast(xq):
         scores = _backend(name, xq).scores_forward(plan, *inputs, heads)  # type: ignore[call-arg]
@@ -33,9 +33,9 @@ def scores_forward(
 def scores_backward(
     grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int, *where: Any
 ) -> list[Tensor]:
-    geometry, window, name = where
-    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, tuple(window))
-    expect("the gradient", grad, (len(xq), heads, *plan.window.shape), xq)
+    geometry, region, name = where
+    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, tuple(region))
+    expect("the gradient", grad, (len(xq), heads, *plan.region.shape), xq)
     inputs = _contiguous(grad, xq, xk, tq, tk)
     if not grad.numel():
         return [torch.zeros_like(x) for x in inputs[1:] if x is not None]
@@ -45,8 +45,8 @@ def scores_backward(
     return [x for x in grads if x is not None]
 
 
-def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, window: list[int], name: str) -> Tensor:
-    plan = plan_values(*describe(weights, x, table), geometry, tuple(window))
+def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: list[int], name: str) -> Tensor:
+    plan = plan_values(*describe(weights, x, table), geometry, tuple(region))
     if not weights.numel():
         return x.new_zeros(len(x), weights.shape[2], table.shape[2])
     inputs = _contiguous(weights, x, table)
@@ -57,9 +57,9 @@ def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, win
 
 
 def values_backward(
-    grad: Tensor, weights: Tensor, x: Tensor, table: Tensor, geometry: str, window: list[int], name: str
+    grad: Tensor, weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: list[int], name: str
 ) -> list[Tensor]:
-    plan = plan_values(*describe(weights, x, table), geometry, tuple(window))
+    plan = plan_values(*describe(weights, x, table), geometry, tuple(region))
     expect("the gradient", grad, (len(x), weights.shape[2], table.shape[2]), x)
     inputs = _contiguous(grad, weights, x, table)
     if not weights.numel():

@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 
-from translution.geometry import Plan
+from translution.geometry import PairPlan
 from translution.ops import probe
 from translution.ops.errors import KernelError
 
@@ -30,17 +30,17 @@ class Backend(Protocol):
         """Why this back end cannot run, or None if it can."""
 
     def scores_forward(
-        self, plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int
+        self, plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int
     ) -> Tensor: ...
 
     def scores_backward(
-        self, plan: Plan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+        self, plan: PairPlan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]: ...
 
-    def values_forward(self, plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor: ...
+    def values_forward(self, plan: PairPlan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor: ...
 
     def values_backward(
-        self, plan: Plan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
+        self, plan: PairPlan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 

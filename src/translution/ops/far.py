@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from translution.geometry import Plan
+from translution.geometry import PairPlan
 from translution.geometry.rules import coordinates
 
 
-def _rows(plan: Plan, device: torch.device) -> Iterator[tuple[int, slice, slice, Tensor]]:
+def _rows(plan: PairPlan, device: torch.device) -> Iterator[tuple[int, slice, slice, Tensor]]:
     """Each far row with its box of queries and keys, and which pairs in the box use it."""
     if not plan.far:
         return
-    first, grid = int(plan.geometry.class_token), plan.window.grid
-    here, there = (coordinates((tokens - first).int(), grid) for tokens in plan.window.tokens(device))
+    first, grid = int(plan.geometry.class_token), plan.region.grid
+    here, there = (coordinates((tokens - first).int(), grid) for tokens in plan.region.tokens(device))
     for row, queries, keys, bounds in plan.far:
         inside = None
         for query, key, (low, high) in zip(here, there, bounds, strict=True):
@@ -55,7 +55,9 @@ def _few(queries: slice, heads: int, table: Tensor) -> bool:
     return (queries.stop - queries.start) * heads < table.shape[2]
 
 
-def scores_forward(plan: Plan, scores: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None) -> None:
+def scores_forward(
+    plan: PairPlan, scores: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+) -> None:
     heads = scores.shape[1]
     for row, queries, keys, inside in _rows(plan, xq.device):
         q = _project(xq[:, queries], tq, row, heads)
@@ -69,7 +71,7 @@ def scores_forward(plan: Plan, scores: Tensor, xq: Tensor, xk: Tensor, tq: Tenso
 
 
 def scores_backward(
-    plan: Plan,
+    plan: PairPlan,
     grads: Sequence[Tensor | None],
     grad: Tensor,
     xq: Tensor,
@@ -86,7 +88,7 @@ def scores_backward(
         _project_backward(box.mT @ q, xk[:, keys], tk, row, xk_grad[:, keys], tk_grad)
 
 
-def values_forward(plan: Plan, out: Tensor, weights: Tensor, x: Tensor, table: Tensor) -> None:
+def values_forward(plan: PairPlan, out: Tensor, weights: Tensor, x: Tensor, table: Tensor) -> None:
     heads = weights.shape[1]
     for row, queries, keys, inside in _rows(plan, x.device):
         box = weights[:, :, queries, keys].where(inside, 0)
@@ -98,7 +100,7 @@ def values_forward(plan: Plan, out: Tensor, weights: Tensor, x: Tensor, table: T
 
 
 def values_backward(
-    plan: Plan, grads: Sequence[Tensor], grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
+    plan: PairPlan, grads: Sequence[Tensor], grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
 ) -> None:
     (weights_grad, x_grad, table_grad), heads = grads, weights.shape[1]
     for row, queries, keys, inside in _rows(plan, x.device):

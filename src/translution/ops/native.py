@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import translution
-from translution.geometry import Plan
+from translution.geometry import PairPlan
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _INVALID, _OUT_OF_RESOURCES = 1, 2
@@ -98,10 +98,16 @@ def addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
 
 
 def _run(
-    name: str, plan: Plan, heads: int, queries: _Operands, keys: _Operands, read: Tensor | None, write: Tensor | None
+    name: str,
+    plan: PairPlan,
+    heads: int,
+    queries: _Operands,
+    keys: _Operands,
+    read: Tensor | None,
+    write: Tensor | None,
 ) -> None:
     x, table = keys.x, queries.table if keys.table is None else keys.table
-    sides = [_Side(tokens, *addresses(side)) for tokens, side in zip(plan.window.shape, (queries, keys), strict=True)]
+    sides = [_Side(tokens, *addresses(side)) for tokens, side in zip(plan.region.shape, (queries, keys), strict=True)]
     sizes = len(x), heads, *table.shape, torch.get_num_threads(), len(plan.runs)
     call = _Call(*sizes, plan.runs.ctypes.data, *sides, *addresses((read, write)))
     check(getattr(kernels(), name)(ctypes.byref(call), x.element_size()), x)
@@ -115,15 +121,15 @@ def check(status: int, x: Tensor) -> None:
         raise MemoryError(f"the CPU kernels found no memory or threads for an input of shape {tuple(x.shape)}")
 
 
-def scores_forward(plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
+def scores_forward(plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
     queries, keys = _inputs(xq, tq), _inputs(xk, tk)
-    scores = keys.x.new_empty(len(xq), heads, *plan.window.shape)
+    scores = keys.x.new_empty(len(xq), heads, *plan.region.shape)
     _run("scores_forward", plan, heads, queries, keys, None, scores)
     return scores.to(xq.dtype)
 
 
 def scores_backward(
-    plan: Plan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+    plan: PairPlan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     queries, keys = _inputs(xq, tq, backward=True), _inputs(xk, tk, backward=True)
     _run("scores_backward", plan, grad.shape[1], queries, keys, _wide(grad), None)
@@ -131,7 +137,7 @@ def scores_backward(
     return xq_grad, xk_grad, tq_grad, tk_grad
 
 
-def values_forward(plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
+def values_forward(plan: PairPlan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
     keys = _inputs(x, table)
     out = keys.x.new_zeros(len(x), weights.shape[2], table.shape[2])
     _run("values_forward", plan, weights.shape[1], _Operands(sums=out), keys, _wide(weights), None)
@@ -139,7 +145,7 @@ def values_forward(plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Ten
 
 
 def values_backward(
-    plan: Plan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
+    plan: PairPlan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     keys = _inputs(x, table, backward=True)
     weights_grad = keys.x.new_empty(weights.shape)

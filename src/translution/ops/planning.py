@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from translution.geometry import Geometry, Plan, Window, Workload, plan_pairs
+from translution.geometry import Geometry, PairPlan, Region, Workload, plan_pairs
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _CPU_CALL_COST, _GPU_CALL_COST = 3e6, 1e9
@@ -42,45 +42,45 @@ def expect(
         raise ValueError(f"{name} must be on {like.device}, got {x.device}")
 
 
-def _parse(text: str, numbers: tuple[int, ...]) -> tuple[Geometry, Window, int]:
+def _parse(text: str, numbers: tuple[int, ...]) -> tuple[Geometry, Region, int]:
     geometry = Geometry.parse(text)
     grid, ends = numbers[: len(geometry.axes)], numbers[len(geometry.axes) :]
     spans = tuple(zip(ends[::2], ends[1::2], strict=True))
     if len(spans) < 2 or min(grid) < 0 or not all(0 <= low <= high <= geometry.tokens(grid) for low, high in spans):
-        raise ValueError(f"a window must be a grid, then spans of queries and keys within it, got {numbers}")
+        raise ValueError(f"a region must be a grid, then spans of queries and keys within it, got {numbers}")
     geometry.check_fits(grid)
-    return geometry, Window(grid, spans[0], spans[1:]), geometry.rows
+    return geometry, Region(grid, spans[0], spans[1:]), geometry.rows
 
 
-def _plan(geometry: Geometry, window: Window, x: Form, table: Form, heads: int) -> Plan:
+def _plan(geometry: Geometry, region: Region, x: Form, table: Form, heads: int) -> PairPlan:
     _, width_in, width_out = table.shape
     if heads < 1 or width_out % heads:
         raise ValueError(f"heads must divide the table's {width_out} outputs, got {heads}")
     call_cost = _CPU_CALL_COST if x.device.type == "cpu" else _GPU_CALL_COST
     batch = 1 << max(x.batch.bit_length() - 1, 0)  # rounded, so that similar batches share a plan
-    return plan_pairs(geometry, window, Workload(batch, width_in, width_out, heads, call_cost))
+    return plan_pairs(geometry, region, Workload(batch, width_in, width_out, heads, call_cost))
 
 
 @lru_cache(maxsize=256)
 def plan_scores(
     xq: Form, xk: Form, tq: Form | None, tk: Form | None, heads: int, text: str, numbers: tuple[int, ...]
-) -> Plan:
-    geometry, window, rows = _parse(text, numbers)
+) -> PairPlan:
+    geometry, region, rows = _parse(text, numbers)
     table = tk if tq is None else tq
     if table is None:
         raise ValueError("pair scores need a table for the queries, the keys or both, got none")
     expect("a table", table, (rows, None, None), xq, any_float=True)
-    for name, x, own, tokens in zip(("queries", "keys"), (xq, xk), (tq, tk), window.shape, strict=True):
+    for name, x, own, tokens in zip(("queries", "keys"), (xq, xk), (tq, tk), region.shape, strict=True):
         if own is not None:
             expect(f"the table of the {name}", own, tuple(table.shape), xq, any_float=True)
         expect(f"the {name}", x, (xq.batch, tokens, table.shape[2 if own is None else 1]), xq)
-    return _plan(geometry, window, xq, table, heads)
+    return _plan(geometry, region, xq, table, heads)
 
 
 @lru_cache(maxsize=256)
-def plan_values(weights: Form, x: Form, table: Form, text: str, numbers: tuple[int, ...]) -> Plan:
-    geometry, window, rows = _parse(text, numbers)
+def plan_values(weights: Form, x: Form, table: Form, text: str, numbers: tuple[int, ...]) -> PairPlan:
+    geometry, region, rows = _parse(text, numbers)
     expect("the table", table, (rows, None, None), x, any_float=True)
-    expect("the values", x, (x.batch, window.shape[1], table.shape[1]), x)
-    expect("the weights", weights, (x.batch, None, *window.shape), x)
-    return _plan(geometry, window, x, table, weights.shape[1])
+    expect("the values", x, (x.batch, region.shape[1], table.shape[1]), x)
+    expect("the weights", weights, (x.batch, None, *region.shape), x)
+    return _plan(geometry, region, x, table, weights.shape[1])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from translution.geometry import Plan
+from translution.geometry import PairPlan
 from translution.ops.upload import upload
 
 # Elements in one gathered operand. A CPU is fastest while they stay in cache, other devices with few, large calls.
@@ -29,7 +29,7 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> None:
     return None
 
 
-def _chunks(plan: Plan, x: Tensor, table: Tensor) -> list[_Chunk]:
+def _chunks(plan: PairPlan, x: Tensor, table: Tensor) -> list[_Chunk]:
     budget = CPU_BUDGET if x.device.type == "cpu" else DEVICE_BUDGET
     most_pairs = max(budget // (len(x) * max(table.shape[1:])), 1)
     most_rows = max(2 * budget // (table.shape[1] * table.shape[2]), 1)
@@ -37,8 +37,8 @@ def _chunks(plan: Plan, x: Tensor, table: Tensor) -> list[_Chunk]:
     return plan.derived(key, lambda: _cut(plan, most_pairs, most_rows, x.device))
 
 
-def _cut(plan: Plan, most_pairs: int, most_rows: int, device: torch.device) -> list[_Chunk]:
-    (query_count, key_count), (row, query, key) = plan.window.shape, plan.pairs().T
+def _cut(plan: PairPlan, most_pairs: int, most_rows: int, device: torch.device) -> list[_Chunk]:
+    (query_count, key_count), (row, query, key) = plan.region.shape, plan.pairs().T
     query, key = np.append(query, query_count), np.append(key, key_count)
     pair = np.minimum(query * key_count + key, query_count * key_count)
     starts = np.flatnonzero((np.arange(len(row)) - np.searchsorted(row, row)) % most_pairs == 0)
@@ -71,8 +71,8 @@ def _from_tokens(x: Tensor, like: Tensor) -> Tensor:
     return x[:-1].transpose(0, 1).to(like.dtype).clone(memory_format=torch.contiguous_format)
 
 
-def _from_pairs(scores: Tensor, plan: Plan) -> Tensor:
-    return scores[:-1].permute(1, 2, 0).unflatten(2, plan.window.shape).clone(memory_format=torch.contiguous_format)
+def _from_pairs(scores: Tensor, plan: PairPlan) -> Tensor:
+    return scores[:-1].permute(1, 2, 0).unflatten(2, plan.region.shape).clone(memory_format=torch.contiguous_format)
 
 
 def _sums(like: Tensor, *shape: int) -> Tensor:
@@ -112,7 +112,7 @@ def _either(tq: Tensor | None, tk: Tensor | None) -> Tensor:
     return next(table for table in (tq, tk) if table is not None)
 
 
-def scores_forward(plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
+def scores_forward(plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
     queries, keys = _Side(xq, tq), _Side(xk, tk)
     scores = xq.new_zeros(xq.shape[1] * xk.shape[1] + 1, len(xq), heads)
     for chunk in _chunks(plan, xq, _either(tq, tk)):
@@ -122,7 +122,7 @@ def scores_forward(plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Te
 
 
 def scores_backward(
-    plan: Plan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+    plan: PairPlan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     queries, keys = _Side(xq, tq, backward=True), _Side(xk, tk, backward=True)
     heads, grad = grad.shape[1], _by_pair(grad)
@@ -135,7 +135,7 @@ def scores_backward(
     return xq_grad, xk_grad, tq_grad, tk_grad
 
 
-def values_forward(plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
+def values_forward(plan: PairPlan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
     values, heads = _Side(x, table), weights.shape[1]
     out, weights = _sums(x, weights.shape[2] + 1, len(x), table.shape[2]), _by_pair(weights)
     for chunk in _chunks(plan, x, table):
@@ -145,7 +145,7 @@ def values_forward(plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Ten
 
 
 def values_backward(
-    plan: Plan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
+    plan: PairPlan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     values, heads = _Side(x, table, backward=True), weights.shape[1]
     grad, weights = _by_token(grad).unflatten(2, (heads, -1)), _by_pair(weights)

@@ -1,6 +1,6 @@
 """Pair scores and pair values, as registered custom ops.
 
-An op takes its geometry as text and its window as integers, and looks its plan up inside. So `torch.compile` and
+An op takes its geometry as text and its region as integers, and looks its plan up inside. So `torch.compile` and
 `torch.export` see one opaque call whose sizes may be symbolic.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 from translution.ops import compute, reference
 
 
@@ -22,7 +22,7 @@ def pair_scores(
     tk: Tensor | None,
     heads: int,
     geometry: Geometry,
-    window: Window,
+    region: Region,
     backend: str = "auto",
 ) -> Tensor:
     """`(xq[i] · tq[row]) · (xk[j] · tk[row])` per head, and 0 for pairs that do not attend.
@@ -31,24 +31,24 @@ def pair_scores(
     `out` wide and is used as it is. The result is (batch, heads, queries, keys).
     """
     if backend == "reference":
-        return reference.pair_scores(xq, xk, tq, tk, heads, geometry, window)
+        return reference.pair_scores(xq, xk, tq, tk, heads, geometry, region)
     _refuse_tangents(xq, xk, tq, tk)
     xq, xk = _autocast(xq), _autocast(xk)
-    return torch.ops.translution.pair_scores(xq, xk, tq, tk, heads, geometry.text, _flat(window), backend)
+    return torch.ops.translution.pair_scores(xq, xk, tq, tk, heads, geometry.text, _flat(region), backend)
 
 
 def pair_values(
-    weights: Tensor, x: Tensor, table: Tensor, geometry: Geometry, window: Window, backend: str = "auto"
+    weights: Tensor, x: Tensor, table: Tensor, geometry: Geometry, region: Region, backend: str = "auto"
 ) -> Tensor:
     """`Σ_j weights[i, j] · (x[j] · table[row])` per head, over the pairs that attend.
 
     `weights` is (batch, heads, queries, keys) and `x` is (batch, keys, in). The result is (batch, queries, out).
     """
     if backend == "reference":
-        return reference.pair_values(weights, x, table, geometry, window)
+        return reference.pair_values(weights, x, table, geometry, region)
     _refuse_tangents(weights, x, table)
     weights, x = _autocast(weights), _autocast(x)
-    return torch.ops.translution.pair_values(weights, x, table, geometry.text, _flat(window), backend)
+    return torch.ops.translution.pair_values(weights, x, table, geometry.text, _flat(region), backend)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -66,8 +66,8 @@ def _refuse_tangents(*inputs: Tensor | None) -> None:
             raise RuntimeError("only backend='reference' has forward-mode derivatives")
 
 
-def _flat(window: Window) -> list[int]:
-    return [*window.grid, *window.queries, *[end for span in window.keys for end in span]]
+def _flat(region: Region) -> list[int]:
+    return [*region.grid, *region.queries, *[end for span in region.keys for end in span]]
 
 
 def _like(*inputs: Tensor | None) -> list[Tensor]:

@@ -17,7 +17,7 @@ _NAMES = ("scores", "values", *(f"gradient of {name}" for name in ("xq", "xk", "
 def disagreement(tested: Any, trusted: Any, device: torch.device, dtype: torch.dtype) -> str | None:
     """What `tested` gets wrong in `dtype`, or None. It leaves the global random state alone."""
     geometry, generator = Geometry.create(2, class_token=True), torch.Generator().manual_seed(0)
-    plan = plan_pairs(geometry, geometry.whole(geometry.grid))
+    plan = plan_pairs(geometry, geometry.all_pairs(geometry.grid))
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)

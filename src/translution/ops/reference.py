@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 
 
 def _per_pair(x: Tensor, table: Tensor | None, token: Tensor, row: Tensor, heads: int) -> Tensor:
@@ -12,21 +12,21 @@ def _per_pair(x: Tensor, table: Tensor | None, token: Tensor, row: Tensor, heads
     return vectors.unflatten(-1, (heads, vectors.shape[-1] // heads))
 
 
-def _pairs(geometry: Geometry, window: Window, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    query, key = window.tokens(device)
-    i, j = torch.meshgrid([torch.arange(size, device=device) for size in window.shape], indexing="ij")
-    return i, j, geometry.row(query, key, window.grid), geometry.attends(query, key, window.grid)
+def _pairs(geometry: Geometry, region: Region, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    query, key = region.tokens(device)
+    i, j = torch.meshgrid([torch.arange(size, device=device) for size in region.shape], indexing="ij")
+    return i, j, geometry.row(query, key, region.grid), geometry.attends(query, key, region.grid)
 
 
 def pair_scores(
-    xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int, geometry: Geometry, window: Window
+    xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int, geometry: Geometry, region: Region
 ) -> Tensor:
-    i, j, row, attends = _pairs(geometry, window, xq.device)
+    i, j, row, attends = _pairs(geometry, region, xq.device)
     q, k = _per_pair(xq, tq, i, row, heads), _per_pair(xk, tk, j, row, heads)
     return (q * k).sum(-1).permute(0, 3, 1, 2).masked_fill(~attends, 0)
 
 
-def pair_values(weights: Tensor, x: Tensor, table: Tensor, geometry: Geometry, window: Window) -> Tensor:
-    _, j, row, attends = _pairs(geometry, window, x.device)
+def pair_values(weights: Tensor, x: Tensor, table: Tensor, geometry: Geometry, region: Region) -> Tensor:
+    _, j, row, attends = _pairs(geometry, region, x.device)
     v = _per_pair(x, table, j, row, weights.shape[1])
     return torch.einsum("bhij,bijhd->bihd", weights.masked_fill(~attends, 0), v).flatten(2)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 from translution.geometry.plan import Ints
 from translution.ops import native
 from translution.ops.dense import View
@@ -27,8 +27,8 @@ class _Call(ctypes.Structure):
 
 
 @lru_cache(maxsize=8)
-def _key_rows(geometry: Geometry, window: Window) -> Ints:
-    pairs = np.array(window.queries[:1]), np.concatenate([np.arange(*span) for span in window.keys]), window.grid
+def _key_rows(geometry: Geometry, region: Region) -> Ints:
+    pairs = np.array(region.queries[:1]), np.concatenate([np.arange(*span) for span in region.keys]), region.grid
     return np.where(geometry.attends(*pairs), geometry.row(*pairs), -1).astype(np.int64)
 
 
@@ -41,7 +41,7 @@ def alpha_step(
     features: Sequence[Tensor],
     tables: Sequence[Tensor | None],
     geometry: Geometry,
-    window: Window,
+    region: Region,
     mask: Tensor | None,
     scale: float,
     backend: str,
@@ -54,7 +54,7 @@ def alpha_step(
     present = [table for table in tables if table is not None]
     if torch.is_grad_enabled() or not can_run(backend, *features, *present):
         return None
-    q, key_rows = features[0], _key_rows(geometry, window)
+    q, key_rows = features[0], _key_rows(geometry, region)
     (batch, heads, _, head_dim), keys, (rows, width, _) = q.shape, len(key_rows), present[0].shape
     shapes = [(batch, heads, n, head_dim) for n in (1, keys, keys)] + [(batch, n, width) for n in (1, keys, keys)]
     if (

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from translution.checks import one_of, whole
+from translution.checks import integer, one_of
 from translution.data.description import Description, LabelledDescription, TextDescription, load_description
 from translution.data.loading import Split, reopen_data
 from translution.data.options import Canvas, DataOptions, TableOptions
@@ -55,7 +55,7 @@ def evaluate(
     one_of("precision", precision, get_args(Precision))
     for name, value in (("examples", examples), ("batch_size", batch_size)):
         if value is not None:
-            whole(name, value)
+            integer(name, value)
     with join(str(device)) as world:
         model, trained = open_run(run, device=world.device, backend=backend)
         description = _at_size(trained, image_size, context)
@@ -187,7 +187,7 @@ def _at_size(description: Description, image_size: Any, context: int | None) -> 
     if isinstance(description, TextDescription):
         if image_size is not None:
             raise ValueError("--image-size is for images, but the run was trained on text")
-        return description if context is None else replace(description, context=whole("context", context))
+        return description if context is None else replace(description, context=integer("context", context))
     if context is not None:
         raise ValueError("--context is for text, but the run was trained on images")
     if (size := DataOptions(image_size=image_size).image_size) is None:

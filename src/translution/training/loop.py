@@ -25,9 +25,9 @@ from translution.training.evaluation import score
 from translution.training.memory import check_fits
 from translution.training.options import Execution, TrainOptions
 from translution.training.parallel import materialise, replicate
-from translution.training.plan import Plan, make_plan
 from translution.training.presets import from_keywords
 from translution.training.progress import Progress, tensorboard_writer
+from translution.training.setup import RunSetup, make_setup
 from translution.training.signals import Interrupted, StopRequest
 from translution.training.step import compute_gradient, make_optimizer, rate, seed_dropout, update
 from translution.training.stopwatch import Stopwatch
@@ -50,33 +50,33 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
     if execution.tensorboard:
         tensorboard_writer()
     with join(execution.device) as world, ExitStack() as stack:
-        plan = make_plan(data, options)
-        model = build_empty(plan.config, backend=execution.backend)
-        record = _new_record(plan, model)
+        setup = make_setup(data, options)
+        model = build_empty(setup.config, backend=execution.backend)
+        record = _new_record(setup, model)
         if result := _earlier_result(out, record, execution):
-            _say(f"{out} has finished its {plan.steps:,} steps; nothing to do", execution, world)
+            _say(f"{out} has finished its {setup.steps:,} steps; nothing to do", execution, world)
             return result
         with world.together():
-            check_fits(model, options, world, piece_size(plan, world))
-        for line in (*plan.notes, _summary(plan, record, world)):
+            check_fits(model, options, world, micro_batch_size(setup, world))
+        for line in (*setup.notes, _summary(setup, record, world)):
             _say(line, execution, world)
 
         materialise(model, execution, world, seed=options.recipe.seed)
         optimizer = make_optimizer(model, options.recipe, world.device)
         resuming = execution.resume and (out / folder.CHECKPOINT).exists()
         if options.architecture.init is not None and not resuming:
-            finetune.copy_weights(model, options.architecture.init, plan.data.description)
+            finetune.copy_weights(model, options.architecture.init, setup.data.description)
         # Only now is the folder touched, so that a refusal above leaves it as it was.
         with world.together():
             if world.first:
                 stack.enter_context(folder.locked(out))
-                _claim(out, plan, record)
+                _claim(out, setup, record)
         start, clock = load_checkpoint(model, optimizer, out) if resuming else (0, Stopwatch())
         if resuming:
             _say(f"resuming after step {start:,}", execution, world)
 
         stop = stack.enter_context(StopRequest())
-        metrics = _run_steps(plan, model, optimizer, out, world, stop, start=start, clock=clock)
+        metrics = _run_steps(setup, model, optimizer, out, world, stop, start=start, clock=clock)
         save_weights(model, out, world)
         with world.together():
             if world.first:
@@ -88,7 +88,7 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
 
 
 def _run_steps(
-    plan: Plan,
+    setup: RunSetup,
     model: Model,
     optimizer: torch.optim.Optimizer,
     out: Path,
@@ -99,10 +99,10 @@ def _run_steps(
     clock: Stopwatch,
 ) -> dict[str, Any]:
     """Takes the remaining steps, which `clock` times. Returns the last validation metrics."""
-    recipe, execution = plan.options.recipe, plan.options.execution
+    recipe, execution = setup.options.recipe, setup.options.execution
     module = replicate(model.train(), execution, world)
-    rows, pin = world.share(plan.batch_size), world.device.type == "cuda"
-    stream: Any = plan.batches.stream(start, plan.steps, rows=rows, workers=execution.workers, pin_memory=pin)
+    rows, pin = world.share(setup.batch_size), world.device.type == "cuda"
+    stream: Any = setup.batches.stream(start, setup.steps, rows=rows, workers=execution.workers, pin_memory=pin)
     step, saved = start, start  # steps finished, and steps in the checkpoint
 
     def checkpoint() -> None:
@@ -132,14 +132,14 @@ def _run_steps(
 
     with (
         closing(stream) as batches,
-        Progress(out if world.first else None, execution, start=start, steps=plan.steps) as progress,
+        Progress(out if world.first else None, execution, start=start, steps=setup.steps) as progress,
     ):
         while True:
-            if step == plan.steps or (step > 0 and step % plan.eval_every == 0):
-                metrics = read(_validate, plan, model, world, stop_if_asked)
+            if step == setup.steps or (step > 0 and step % setup.eval_every == 0):
+                metrics = read(_validate, setup, model, world, stop_if_asked)
                 require_finite("validation loss", metrics["loss"])
                 progress.validated(step, metrics, seconds=clock.seconds)
-                if step == plan.steps:
+                if step == setup.steps:
                     return metrics
 
             with clock.running():
@@ -156,36 +156,36 @@ def _run_steps(
             if step > saved and step % execution.checkpoint_every == 0:
                 checkpoint()
 
-            lr = rate(step, plan.steps, recipe)
+            lr = rate(step, setup.steps, recipe)
             with clock.running():
                 update(model, optimizer, lr=lr, norm=norm, clip=recipe.clip)
             step += 1
             progress.trained(step, loss=loss, lr=lr, grad_norm=norm, seconds=clock.seconds)
 
 
-def _validate(plan: Plan, model: Model, world: World, between: Callable[[], None]) -> dict[str, Any]:
+def _validate(setup: RunSetup, model: Model, world: World, between: Callable[[], None]) -> dict[str, Any]:
     # Compiling for evaluation and its last, shorter batch would cost more than it saves.
-    with torch.compiler.set_stance("force_eager") if plan.options.execution.compile else nullcontext():
+    with torch.compiler.set_stance("force_eager") if setup.options.execution.compile else nullcontext():
         return score(
             model,
-            plan.data.splits["val"],
+            setup.data.splits["val"],
             world,
-            batch_size=piece_size(plan, world),
-            precision=plan.options.recipe.precision,
-            limit=plan.options.execution.eval_examples,
+            batch_size=micro_batch_size(setup, world),
+            precision=setup.options.recipe.precision,
+            limit=setup.options.execution.eval_examples,
             between=between,
         )
 
 
-def piece_size(plan: Plan, world: World) -> int:
+def micro_batch_size(setup: RunSetup, world: World) -> int:
     """The most examples that one forward pass takes."""
-    accumulate = plan.options.execution.accumulate
-    if plan.batch_size < world.size * accumulate:
+    accumulate = setup.options.execution.accumulate
+    if setup.batch_size < world.size * accumulate:
         raise ValueError(
-            f"a batch of {plan.batch_size} cannot be cut into {accumulate} piece(s) on each of {world.size} "
+            f"a batch of {setup.batch_size} cannot be cut into {accumulate} piece(s) on each of {world.size} "
             f"process(es); --batch-size counts them all, so it must be at least {world.size * accumulate}"
         )
-    return math.ceil(plan.batch_size / (world.size * accumulate))
+    return math.ceil(setup.batch_size / (world.size * accumulate))
 
 
 def _refuse_taken(out: Path, options: TrainOptions) -> None:
@@ -201,10 +201,10 @@ def _refuse_taken(out: Path, options: TrainOptions) -> None:
         )
 
 
-def _new_record(plan: Plan, model: Model) -> dict[str, Any]:
+def _new_record(setup: RunSetup, model: Model) -> dict[str, Any]:
     return {
-        **plan.identity(),
-        "steps": plan.steps,
+        **setup.identity(),
+        "steps": setup.steps,
         "parameters": model.count_parameters(),
         "versions": {"translution": __version__, "torch": str(torch.__version__)},
         "seconds": None,
@@ -219,33 +219,33 @@ def _earlier_result(out: Path, record: dict[str, Any], execution: Execution) -> 
         return None
     saved = folder.read_run(out)
     # An option that was added since the run began counts as having had its default.
-    options = TrainOptions().decisive() | saved["options"]
+    options = TrainOptions().hyperparameters() | saved["options"]
     model = config_from_dict(saved["model"]).to_dict()
     folder.check_same(out, saved | {"options": options, "model": model}, record)
     return saved.get("result")
 
 
-def _claim(out: Path, plan: Plan, record: dict[str, Any]) -> None:
+def _claim(out: Path, setup: RunSetup, record: dict[str, Any]) -> None:
     """Starts the run's files. Another process may have used the folder before the lock was taken, so it looks again."""
-    execution = plan.options.execution
-    _refuse_taken(out, plan.options)
+    execution = setup.options.execution
+    _refuse_taken(out, setup.options)
     if _earlier_result(out, record, execution):
         raise FileExistsError(f"another process has just finished the run in {out}")
     if execution.overwrite:
         folder.clear(out)
     if not (out / folder.CHECKPOINT).exists():
         folder.write_run(out, record)
-        save_description(plan.data.description, out)
+        save_description(setup.data.description, out)
 
 
-def _summary(plan: Plan, record: dict[str, Any], world: World) -> str:
-    config, splits = plan.config, plan.data.splits
-    where = world.device.type + (f" ({world.size} processes, {plan.options.execution.parallel})" * (world.size > 1))
+def _summary(setup: RunSetup, record: dict[str, Any], world: World) -> str:
+    config, splits = setup.config, setup.data.splits
+    where = world.device.type + (f" ({world.size} processes, {setup.options.execution.parallel})" * (world.size > 1))
     return (
         f"{config.family} with {describe_mixers(config.mixers)}: dim {config.dim}, depth {config.depth}, "
         f"{format_value(config.grid)} tokens, {record['parameters']:,} parameters\n"
         f"{len(splits['train']):,} training and {len(splits['val']):,} validation examples; "
-        f"{plan.steps:,} steps of {plan.batch_size} on {where}"
+        f"{setup.steps:,} steps of {setup.batch_size} on {where}"
     )
 
 

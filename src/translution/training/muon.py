@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from translution.mixers.convolutions import ConvS2S
 from translution.models.base import Model
-from translution.training.parallel import fill, whole
+from translution.training.parallel import fill, unshard
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -66,7 +66,7 @@ class Muon(torch.optim.AdamW):
         if not state:
             state["momentum"] = torch.zeros_like(weight)
         state["momentum"].lerp_(grad, 1 - MOMENTUM)
-        update = whole(grad.lerp_(state["momentum"], MOMENTUM)).contiguous()
+        update = unshard(grad.lerp_(state["momentum"], MOMENTUM)).contiguous()
         matrices = update if self._is_table[weight] else update.flatten(1)[None]
         scale = ADAMW_RMS * math.sqrt(max(matrices.shape[1:]))
         for chunk in matrices.split(max(1, CHUNK // matrices[0].numel())):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from numbers import Real
 from typing import Any, Literal, Self, get_args, get_origin
 
-from translution.checks import flag, one_of, whole
+from translution.checks import flag, integer, one_of
 from translution.data.options import Augment, DataOptions
 
 MAX_BATCH = 2**20
@@ -54,7 +54,7 @@ class Architecture:
     def __post_init__(self) -> None:
         if self.patch_size is not None:
             sizes = self.patch_size if isinstance(self.patch_size, list | tuple) else [self.patch_size]
-            object.__setattr__(self, "patch_size", tuple(whole("patch_size", size) for size in sizes))
+            object.__setattr__(self, "patch_size", tuple(integer("patch_size", size) for size in sizes))
         if isinstance(self.mixer, list | tuple):
             object.__setattr__(self, "mixer", "+".join(self.mixer))
         if self.init is not None:
@@ -174,7 +174,7 @@ class TrainOptions:
         }
         return replace(self, **groups)
 
-    def decisive(self) -> dict[str, Any]:
+    def hyperparameters(self) -> dict[str, Any]:
         """The options that decide the result, by name. A resumed run must repeat them."""
         groups = self.architecture, self.inputs, self.augmentation, self.recipe
         return {option.name: getattr(group, option.name) for group in groups for option in fields(group)}
@@ -189,4 +189,4 @@ def _check_fields(options: Any, **least: int) -> None:
         elif get_origin(option.type) is Literal:
             one_of(name, value, get_args(option.type))
         elif name in least and not (value is None and option.default is None):
-            object.__setattr__(options, name, whole(name, value, least[name]))
+            object.__setattr__(options, name, integer(name, value, least[name]))

@@ -38,7 +38,7 @@ def materialise(model: Model, execution: Execution, world: World, *, seed: int) 
 
     torch.manual_seed(seed)
     for block in model.blocks:
-        block.apply(_draw)
+        block.apply(_initialise)
         if execution.compile:  # inside the checkpoint, which the compiler would skip with all that it calls
             block.forward = torch.compile(block.forward)
         if execution.activation_checkpointing:
@@ -46,12 +46,12 @@ def materialise(model: Model, execution: Execution, world: World, *, seed: int) 
         place(block)
     for child in model.children():
         if child is not model.blocks:
-            child.apply(_draw)
-    _draw(model)
+            child.apply(_initialise)
+    _initialise(model)
     place(model)
 
 
-def _draw(module: Any) -> None:
+def _initialise(module: Any) -> None:
     module.to_empty(device="cpu", recurse=False)
     if hasattr(module, "reset_parameters"):
         module.reset_parameters()
@@ -74,7 +74,7 @@ def deferred_sync(module: nn.Module, defer: bool) -> Iterator[None]:
         yield
 
 
-def whole(tensor: Any) -> Tensor:
+def unshard(tensor: Any) -> Tensor:
     """A sharded tensor gathered, for which every process must call; any other as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
@@ -83,7 +83,7 @@ def gather(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
     """The whole tensors on the first process's CPU, and none on the others. Only one at a time is whole on a device."""
     gathered = {}
     for name, tensor in tensors.items():
-        tensor = whole(tensor.detach())
+        tensor = unshard(tensor.detach())
         if world.first:
             gathered[name] = tensor.cpu().contiguous()
     return gathered

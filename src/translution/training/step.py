@@ -13,7 +13,7 @@ from translution.models.base import Model
 from translution.training.feeding import logits_and_targets
 from translution.training.muon import Muon, hidden_matrices
 from translution.training.options import Recipe
-from translution.training.parallel import deferred_sync, whole
+from translution.training.parallel import deferred_sync, unshard
 from translution.training.world import World
 
 
@@ -73,7 +73,7 @@ def compute_gradient(
             (loss * (world.size / count)).backward()  # DDP and FSDP2 average over the processes
         total += loss.detach()
     gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
-    norm = whole(nn.utils.get_total_norm(gradients))
+    norm = unshard(nn.utils.get_total_norm(gradients))
     return Gradient(world.sum(total.item())[0] / count, norm.item())
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from translution.geometry import Plan
+from translution.geometry import PairPlan
 from translution.ops.triton.schedule import KEYS, QUERIES
 
 if TYPE_CHECKING:
@@ -35,21 +35,21 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _call(plan: Plan, like: Tensor, heads: int, *tables: Tensor | None) -> "Call":
+def _call(plan: PairPlan, like: Tensor, heads: int, *tables: Tensor | None) -> "Call":
     from translution.ops.triton.launch import Call
 
     return Call(plan, like, next(table for table in tables if table is not None), heads)
 
 
-def scores_forward(plan: Plan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
+def scores_forward(plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
     if not len(plan.runs):
-        return xq.new_zeros(len(xq), heads, *plan.window.shape)
+        return xq.new_zeros(len(xq), heads, *plan.region.shape)
     call = _call(plan, xq, heads, tq, tk)
     return call.pair_dots(call.side(QUERIES, xq, tq), call.side(KEYS, xk, tk))
 
 
 def scores_backward(
-    plan: Plan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+    plan: PairPlan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     if not len(plan.runs):
         tq_grad, tk_grad = (None if table is None else torch.zeros_like(table) for table in (tq, tk))
@@ -64,7 +64,7 @@ def scores_backward(
     )
 
 
-def values_forward(plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
+def values_forward(plan: PairPlan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
     if not len(plan.runs):
         return x.new_zeros(len(x), weights.shape[2], table.shape[2])
     call = _call(plan, x, weights.shape[1], table)
@@ -72,7 +72,7 @@ def values_forward(plan: Plan, weights: Tensor, x: Tensor, table: Tensor) -> Ten
 
 
 def values_backward(
-    plan: Plan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
+    plan: PairPlan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output's gradient stands where the scores have queries without a table."""
     if not len(plan.runs):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton.runtime import JITFunction
 
-from translution.geometry import Plan
+from translution.geometry import PairPlan
 from translution.ops.errors import KernelError
 from translution.ops.triton import by_row, by_token, copies, schedule, tuning
 from translution.ops.triton.schedule import QUERIES, Segments
@@ -45,12 +45,12 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: int) -> None:
 class Call:
     """One call of a primitive, on a plan that has runs."""
 
-    def __init__(self, plan: Plan, like: Tensor, table: Tensor, heads: int) -> None:
+    def __init__(self, plan: PairPlan, like: Tensor, table: Tensor, heads: int) -> None:
         self.plan, self.batch, self.heads, self.dtype, self.device = plan, len(like), heads, like.dtype, like.device
         # This setting follows `torch.set_float32_matmul_precision`, whose getter raises once both have been used.
         tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.widths = Widths(table.shape[1], table.shape[2], heads, like.element_size(), "tf32" if tf32 else "ieee")
-        self.rows, self.key_count = schedule.used_rows(plan), plan.window.shape[1]
+        self.rows, self.key_count = schedule.used_rows(plan), plan.region.shape[1]
 
     def side(self, which: int, x: Tensor, table: Tensor | None) -> Side:
         """Under autocast the cast rows last for this call only. They halve what every program loads."""
@@ -78,7 +78,7 @@ class Call:
             return dots if b.parts == 1 else dots.sum(2)
 
         dots = self._tuned("pair_dots", (queries.table, keys.table), attempt)
-        out = queries.x.new_empty(self.batch, self.heads, *self.plan.window.shape)
+        out = queries.x.new_empty(self.batch, self.heads, *self.plan.region.shape)
         self._transpose(out, dots, count, to_pairs=False)
         return out
 
@@ -118,7 +118,7 @@ class Call:
     def _token_sums(
         self, kernel: str, side: int, width: int, operands: tuple[Any, ...], optional: tuple[Tensor | None, ...]
     ) -> Tensor:
-        tokens = self.plan.window.shape[side]
+        tokens = self.plan.region.shape[side]
 
         def attempt(tile: Tile, b: Blocks) -> Tensor:
             each, size = b.shares * ceil_div(self.batch, b.samples), min(b.group, tokens)
@@ -139,7 +139,7 @@ class Call:
     def _tuned(
         self, kernel: str, optional: tuple[Tensor | None, ...], attempt: Callable[[Tile, Blocks], Tensor]
     ) -> Tensor:
-        tables, one_query = tuple(table is not None for table in optional), self.plan.window.shape[0] == 1
+        tables, one_query = tuple(table is not None for table in optional), self.plan.region.shape[0] == 1
         job = tuning.Job(kernel, tables, self.widths, self.dtype, self.device, power_of_two(self.batch), one_query)
         lines = schedule.pair_count(self.plan) * self.batch
         return tuning.run(job, lines, lambda tile: attempt(tile, cut(kernel, tile, self.widths, self.batch)))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from translution.geometry import Plan
+from translution.geometry import PairPlan
 from translution.geometry.plan import Ints
 from translution.ops.upload import upload
 
@@ -40,16 +40,16 @@ class Steps(NamedTuple):
     host_rows: Ints
 
 
-def used_rows(plan: Plan) -> slice:
+def used_rows(plan: PairPlan) -> slice:
     """The rows from the first to the last in use. Schedules count rows from its start."""
     return slice(int(plan.runs[0, 0]), int(plan.runs[-1, 0]) + 1)
 
 
-def pair_count(plan: Plan) -> int:
+def pair_count(plan: PairPlan) -> int:
     return plan.derived("pair count", lambda: int(plan.runs[:, 3].sum()))
 
 
-def by_row(plan: Plan, device: torch.device, wanted: int, shortest: int) -> tuple[Pairs, Segments]:
+def by_row(plan: PairPlan, device: torch.device, wanted: int, shortest: int) -> tuple[Pairs, Segments]:
     """The pairs, in about `wanted` segments or more. Long ones launch first, so that short ones fill the tail."""
 
     def spell_out() -> Pairs:
@@ -61,7 +61,7 @@ def by_row(plan: Plan, device: torch.device, wanted: int, shortest: int) -> tupl
     return pairs, plan.derived(("row segments", device, length), lambda: _cut(pairs.counts, length, None, device))
 
 
-def by_token(plan: Plan, side: int, group: int, device: torch.device, wanted: int) -> tuple[Steps, Segments]:
+def by_token(plan: PairPlan, side: int, group: int, device: torch.device, wanted: int) -> tuple[Steps, Segments]:
     """The steps of one side's tokens. Segments launch in the order of their rows, so they share matrices in cache."""
     key = "steps", side, group, device
     steps = plan.derived(key, lambda: _steps(plan, side, group, device))
@@ -69,8 +69,8 @@ def by_token(plan: Plan, side: int, group: int, device: torch.device, wanted: in
     return steps, plan.derived((*key, length), lambda: _cut(steps.counts, length, steps.host_rows, device))
 
 
-def _steps(plan: Plan, side: int, group: int, device: torch.device) -> Steps:
-    pairs, tokens = plan.pairs(), plan.window.shape[side]
+def _steps(plan: PairPlan, side: int, group: int, device: torch.device) -> Steps:
+    pairs, tokens = plan.pairs(), plan.region.shape[side]
     row, own, partner = pairs[:, 0] - pairs[0, 0], pairs[:, 1 + side], pairs[:, 2 - side]
     order = np.lexsort((own, row, own // group))
     row, own, partner = row[order], own[order], partner[order]
@@ -99,8 +99,8 @@ def _cut(counts: Ints, length: int, rank: Ints | None, device: torch.device) -> 
     owner = np.repeat(np.arange(len(counts)), pieces)
     slot, first = np.arange(len(owner)), (counts.cumsum() - counts)[owner]
     start, stop = (first + counts[owner] * (slot - bounds[owner] + end) // pieces[owner] for end in (0, 1))
-    whole = pieces.max() == 1
+    unsplit = pieces.max() == 1
     order = np.argsort(start - stop if rank is None else rank[start], kind="stable")
-    spans = np.stack([owner, start, stop, owner if whole else slot], 1)[order]
+    spans = np.stack([owner, start, stop, owner if unsplit else slot], 1)[order]
     device_spans, device_bounds = upload([spans, bounds], np.int32, device)
-    return Segments(device_spans, None if whole else device_bounds, not counts.all())
+    return Segments(device_spans, None if unsplit else device_bounds, not counts.all())

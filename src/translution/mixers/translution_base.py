@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from translution import checks, memory
-from translution.geometry import Geometry, Window
+from translution.geometry import Geometry, Region
 from translution.mixers.softmax import SoftmaxMixer
 from translution.ops import BACKENDS, pair_scores, pair_values
 from translution.ops.rope import check_width
@@ -12,7 +12,7 @@ from translution.ops.rope import check_width
 INITS = ("lecun", "paper")
 
 
-class RelativeMixer(SoftmaxMixer):
+class TranslutionBase(SoftmaxMixer):
     q_table: nn.Parameter | None
     k_table: nn.Parameter | None
     v_table: nn.Parameter | None
@@ -63,9 +63,9 @@ class RelativeMixer(SoftmaxMixer):
     def _check_size(self, grid: tuple[int, ...]) -> None:
         self.geometry.check_fits(grid)
 
-    def _pair_scores(self, xq: Tensor, xk: Tensor, window: Window) -> Tensor:
-        return pair_scores(xq, xk, self.q_table, self.k_table, self.heads, self.geometry, window, self.backend)
+    def _pair_scores(self, xq: Tensor, xk: Tensor, region: Region) -> Tensor:
+        return pair_scores(xq, xk, self.q_table, self.k_table, self.heads, self.geometry, region, self.backend)
 
-    def _pair_values(self, weights: Tensor, x: Tensor, window: Window) -> Tensor:
+    def _pair_values(self, weights: Tensor, x: Tensor, region: Region) -> Tensor:
         assert self.v_table is not None
-        return pair_values(weights, x, self.v_table, self.geometry, window, self.backend)
+        return pair_values(weights, x, self.v_table, self.geometry, region, self.backend)

@@ -13,8 +13,8 @@ from translution import create_model, load
 from translution.memory import in_bytes
 from translution.training import loop, memory
 from translution.training.loop import train
-from translution.training.plan import choose_patch, make_plan
 from translution.training.presets import from_keywords
+from translution.training.setup import choose_patch, make_setup
 
 
 @pytest.mark.parametrize(
@@ -33,30 +33,30 @@ def test_any_size_gets_a_patch_that_divides_a_size_close_by(size):
 
 
 def test_the_data_alone_decides_a_model(arrays, text, tmp_path):
-    plan = make_plan(arrays, from_keywords())
-    assert (plan.config.family, plan.config.classes, plan.steps, plan.batch_size) == ("vit", 3, 1000, 64)
-    assert {mixer.name for mixer in plan.config.mixers} == {"alpha"}
-    assert make_plan(text, from_keywords()).config.vocab == 256
+    setup = make_setup(arrays, from_keywords())
+    assert (setup.config.family, setup.config.classes, setup.steps, setup.batch_size) == ("vit", 3, 1000, 64)
+    assert {mixer.name for mixer in setup.config.mixers} == {"alpha"}
+    assert make_setup(text, from_keywords()).config.vocab == 256
     assert (
-        make_plan(tiny.write_arrays(tmp_path / "volumes.npz", size=(8, 8, 8)), from_keywords()).config.grid == (4,) * 3
+        make_setup(tiny.write_arrays(tmp_path / "volumes.npz", size=(8, 8, 8)), from_keywords()).config.grid == (4,) * 3
     )
-    awkward = make_plan(tiny.write_arrays(tmp_path / "primes.npz", size=(37, 53)), from_keywords())
+    awkward = make_setup(tiny.write_arrays(tmp_path / "primes.npz", size=(37, 53)), from_keywords())
     assert awkward.config.image_size == (36, 54)
     assert "36x54" in awkward.notes[-1]
     with pytest.raises(ValueError, match="no patch size suits images of 97x97; use --image-size 96x96"):
-        make_plan(arrays, from_keywords(image_size=97))
+        make_setup(arrays, from_keywords(image_size=97))
 
 
 def test_epochs_become_steps(arrays):
-    assert make_plan(arrays, from_keywords(epochs=2.5, batch_size=6)).steps == 10
-    assert make_plan(arrays, from_keywords(epochs=3, batch_size=6, epoch_size=60)).steps == 30
+    assert make_setup(arrays, from_keywords(epochs=2.5, batch_size=6)).steps == 10
+    assert make_setup(arrays, from_keywords(epochs=3, batch_size=6, epoch_size=60)).steps == 30
 
 
 def test_presets_hold_the_papers_recipes_and_keywords_override_them(arrays, text):
-    plan = make_plan(arrays, from_keywords(preset="imagenet"))
-    assert (plan.config.grid, plan.batch_size, plan.steps, plan.options.recipe.lr) == ((4, 4), 256, 300, 3e-4)
-    assert make_plan(arrays, from_keywords(preset="mnist")).config.grid == (7, 7)
-    assert make_plan(text, from_keywords(preset="openwebtext", tokenizer="bytes")).steps == 300 * 32_000 // 8
+    setup = make_setup(arrays, from_keywords(preset="imagenet"))
+    assert (setup.config.grid, setup.batch_size, setup.steps, setup.options.recipe.lr) == ((4, 4), 256, 300, 3e-4)
+    assert make_setup(arrays, from_keywords(preset="mnist")).config.grid == (7, 7)
+    assert make_setup(text, from_keywords(preset="openwebtext", tokenizer="bytes")).steps == 300 * 32_000 // 8
     # 1e-3 and False are the plain defaults, and must still count as given.
     options = from_keywords(preset="imagenet", lr=1e-3, flip=False, steps=5)
     assert (options.recipe.lr, options.recipe.steps, options.recipe.epochs) == (1e-3, 5, None)

@@ -24,7 +24,7 @@ BATCH_SIZE = {"images": 64, "text": 16, "masked": 16, "labelled": 32}
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunSetup:
     options: TrainOptions
     data: Data
     config: ModelConfig
@@ -36,7 +36,7 @@ class Plan:
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one, as JSON holds it."""
-        options = self.options.decisive() | {"batch_size": self.batch_size}
+        options = self.options.hyperparameters() | {"batch_size": self.batch_size}
         if self.options.recipe.epochs is None:
             options["steps"] = self.steps
         return json.loads(
@@ -58,7 +58,7 @@ def open_for(source: str | os.PathLike[str], options: TrainOptions) -> Data:
     return data
 
 
-def make_plan(source: str | os.PathLike[str] | Data, options: TrainOptions) -> Plan:
+def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions) -> RunSetup:
     architecture, recipe = options.architecture, options.recipe
     wanted = _kind_wanted(architecture)
     data = source if isinstance(source, Data) else open_for(source, options)
@@ -90,7 +90,7 @@ def make_plan(source: str | os.PathLike[str] | Data, options: TrainOptions) -> P
     every = options.execution.eval_every
     eval_every = min(max(epoch, 500), 5000) if every is None else every or steps
     batches = TrainBatches(data.splits["train"], batch_size=batch_size, seed=recipe.seed, augment=options.augmentation)
-    return Plan(options, data, config, steps, batch_size, batches, eval_every, [*data.notes, *notes])
+    return RunSetup(options, data, config, steps, batch_size, batches, eval_every, [*data.notes, *notes])
 
 
 def _kind_wanted(architecture: Architecture) -> str | None:
