@@ -2,7 +2,6 @@
 // A panel of queries fills the vector lanes, so the softmax needs no sum across lanes. Backward recomputes the weights.
 #pragma once
 
-#include <cmath>
 #include <deque>
 
 #include "product.h"
@@ -11,12 +10,14 @@
 #include "transpose.h"
 #include "view.h"
 
-// ops/attention.py mirrors this struct.
 struct AttentionCall {
-  Index batch, heads, queries, keys, head_dim, threads, causal;
-  View q, k, v;
-  View out;  // written forward. Backward: its gradient, read.
-  View q_grad, k_grad, v_grad;
+  SHARED(
+    Index batch, heads, queries, keys, head_dim, threads, causal;
+    double scale;
+    View q, k, v;
+    View out;  // written forward. Backward: its gradient, read.
+    View q_grad, k_grad, v_grad;
+  )
 
   bool valid() const { return std::min({batch, heads, queries, keys, head_dim, threads}) > 0 && (!causal || queries == keys); }
 };
@@ -26,7 +27,7 @@ class AttentionWorker {
   explicit AttentionWorker(const AttentionCall& call)
       : call_(call),
         width_(round_up(call.head_dim, L)),
-        scale_(1 / std::sqrt(float(call.head_dim))),
+        scale_(call.scale),
         k_(call.keys * width_),
         v_(call.keys * width_),
         weights_(call.keys * P),

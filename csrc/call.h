@@ -1,4 +1,4 @@
-// The arguments of every kernel. ops/native.py mirrors these structs field for field.
+// The arguments of every kernel.
 #pragma once
 
 #include "simd.h"
@@ -10,19 +10,23 @@ struct Run {
 
 // The queries or the keys. Any pointer may be null, where a kernel has no such operand.
 struct Side {
-  Index tokens;
-  const void* x;      // (batch, tokens, width): width_in with a table, else width_out
-  const void* table;  // (rows, width_in, width_out)
-  void* sums;         // like x, and zero on entry
-  void* table_grad;   // like table. All of it is written.
+  SHARED(
+    Index tokens;
+    const void* x;      // (batch, tokens, width): width_in with a table, else width_out
+    const void* table;  // (rows, width_in, width_out)
+    void* sums;         // like x, and zero on entry
+    void* table_grad;   // like table. All of it is written.
+  )
 };
 
 struct Call {
-  Index batch, heads, rows, width_in, width_out, threads, run_count;
-  const Run* runs;  // sorted by row
-  Side queries, keys;
-  const void* pairs_in;  // (batch, heads, queries, keys)
-  void* pairs_out;       // likewise. All of it is written.
+  SHARED(
+    Index batch, heads, rows, width_in, width_out, threads, run_count;
+    const Run* runs;  // sorted by row
+    Side queries, keys;
+    const void* pairs_in;  // (batch, heads, queries, keys)
+    void* pairs_out;       // likewise. All of it is written.
+  )
 
   Index width(const Side& side) const { return side.table ? width_in : width_out; }
 

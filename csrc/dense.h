@@ -10,15 +10,16 @@
 #include "transpose.h"
 #include "view.h"
 
-// ops/dense.py mirrors this struct.
 struct DenseCall {
-  Index batch, heads, queries, keys, head_dim, threads;
-  double scale;
-  View q, k, v, weights;
-  View pairs_in;  // forward: the bias. Backward: the weights' gradient.
-  View out;       // written forward. Backward: its gradient, read.
-  View allowed;   // forward: bytes, or null for all pairs
-  View bias_grad, q_grad, k_grad, v_grad;
+  SHARED(
+    Index batch, heads, queries, keys, head_dim, threads;
+    double scale;
+    View q, k, v, weights;
+    View pairs_in;  // forward: the bias. Backward: the weights' gradient.
+    View out;       // written forward. Backward: its gradient, read.
+    View allowed;   // forward: bytes, or null for all pairs
+    View bias_grad, q_grad, k_grad, v_grad;
+  )
 };
 
 class DenseWorker {

@@ -49,6 +49,15 @@ EXPORT int window(const WindowCall* call, int bytes) {
   return guarded([=] { bytes == 4 ? run_window<float>(*call) : run_window<double>(*call); });
 }
 
+// The declarations of a struct's shared members, or null if no struct has that name.
+EXPORT const char* fields(const char* name) {
+#define FIELDS_OF(Struct) \
+  if (!std::strcmp(name, #Struct)) return Struct::kFields;
+  FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(Rows)
+  FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
+  return nullptr;
+}
+
 // The widest instruction set that this processor runs: 0 for the baseline, 1 for AVX2, 2 for AVX-512.
 EXPORT int processor_level() {
 #if defined(__x86_64__)

@@ -9,6 +9,11 @@
 #define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
+// Declares the members that Python fills in. ops/native.py builds its own struct from this text, so the two agree.
+#define SHARED(...) \
+  __VA_ARGS__       \
+  static constexpr const char* kFields = #__VA_ARGS__;
+
 using Index = std::int64_t;
 
 // A product keeps kVectors x kColumns sums in registers: 24 of 32 registers, or 12 of 16.

@@ -5,17 +5,19 @@
 #include "decoding.h"
 #include "dense.h"
 
-// ops/step.py mirrors this struct. The narrow views have one head.
+// The narrow views have one head. Each head of k and v serves `group` heads of q.
 struct StepCall {
-  Index batch, heads, keys, head_dim, rank, rows, threads;
-  double scale;
-  const Index* key_rows;  // each key's row, or -1 if it does not attend
-  const float *q_table, *k_table, *v_table;  // the first two may be null
-  View q, k, v, u, w, z, allowed;
-  View out, narrow_out;
+  SHARED(
+    Index batch, heads, group, keys, head_dim, rank, rows, threads;
+    double scale;
+    const Index* key_rows;  // each key's row, or -1 if it does not attend
+    const float *q_table, *k_table, *v_table;  // the first two may be null
+    View q, k, v, narrow_q, narrow_k, narrow_v, allowed;
+    View out, narrow_out;
+  )
 
   bool valid() const {
-    if (std::min({batch, heads, keys, head_dim, rank, threads}) < 1) return false;
+    if (std::min({batch, heads, group, keys, head_dim, rank, threads}) < 1) return false;
     return std::all_of(key_rows, key_rows + keys, [this](Index row) { return row < rows; });
   }
 };
@@ -43,7 +45,7 @@ inline void run_step(const StepCall& c) {
   const Index stride = round_up(2 * width + c.batch * (inner + width), 64);
   std::vector<float> scores(c.batch * c.heads * padded, kBlocked), scratch(parts * stride);
 
-  // A step reads every matrix once, from main memory, and the processor's own prefetching stops at each page.
+  // A step reads every matrix once, from main memory, and the processor's buffer prefetching stops at each page.
   auto each_pair = [&](std::initializer_list<const float*> tables, const View& dense, auto visit) {
     in_parallel(parts, [&](Index part) {
       for (Index j = c.keys * (part + 1) / parts - 1; j >= c.keys * part / parts; --j) {  // rows ascend
@@ -52,7 +54,7 @@ inline void run_step(const StepCall& c) {
           if (table && row >= 0 && row != c.key_rows[j]) prefetch(table + row * width * width, width * width);
         }
         for (Index b = 0; b < c.batch && c.key_rows[j] >= 0; ++b) {
-          for (Index h = 0; h < c.heads; ++h) prefetch(dense.line(b, h, ahead), c.head_dim);
+          for (Index h = 0; h < c.heads; ++h) prefetch(dense.line(b, h / c.group, ahead), c.head_dim);
           if (!c.allowed.data || c.allowed.line<unsigned char>(b, 0, 0)[j]) visit(b, j, scratch.data() + part * stride);
         }
       }
@@ -64,22 +66,22 @@ inline void run_step(const StepCall& c) {
     return to;
   };
 
-  each_pair({c.q_table, c.k_table}, c.k, [&](Index b, Index j, float* own) {
-    const float* u = project(c.u.line(b, 0, 0), c.q_table, j, own);
-    const float* w = project(c.w.line(b, 0, j), c.k_table, j, own + width);
+  each_pair({c.q_table, c.k_table}, c.k, [&](Index b, Index j, float* buffer) {
+    const float* q = project(c.narrow_q.line(b, 0, 0), c.q_table, j, buffer);
+    const float* k = project(c.narrow_k.line(b, 0, j), c.k_table, j, buffer + width);
     for (Index h = 0; h < c.heads; ++h) {
-      const float both = dot(u + h * c.rank, w + h * c.rank, c.rank) + dot(c.q.line(b, h, 0), c.k.line(b, h, j), c.head_dim);
+      const float both = dot(q + h * c.rank, k + h * c.rank, c.rank) + dot(c.q.line(b, h, 0), c.k.line(b, h / c.group, j), c.head_dim);
       scores[(b * c.heads + h) * padded + j] = both * float(c.scale);
     }
   });
   for (Index i = 0; i < c.batch * c.heads; ++i) softmax_in_place(scores.data() + i * padded, c.keys);
-  each_pair({c.v_table}, c.v, [&](Index b, Index j, float* own) {
-    const float* z = project(c.z.line(b, 0, j), c.v_table, j, own);
-    float* sums = own + 2 * width + b * (inner + width);
+  each_pair({c.v_table}, c.v, [&](Index b, Index j, float* buffer) {
+    const float* v = project(c.narrow_v.line(b, 0, j), c.v_table, j, buffer);
+    float* sums = buffer + 2 * width + b * (inner + width);
     for (Index h = 0; h < c.heads; ++h) {
       const float weight = scores[(b * c.heads + h) * padded + j];
-      add_scaled(sums + h * c.head_dim, weight, c.v.line(b, h, j), c.head_dim);
-      add_scaled(sums + inner + h * c.rank, weight, z + h * c.rank, c.rank);
+      add_scaled(sums + h * c.head_dim, weight, c.v.line(b, h / c.group, j), c.head_dim);
+      add_scaled(sums + inner + h * c.rank, weight, v + h * c.rank, c.rank);
     }
   });
   for (Index b = 0; b < c.batch; ++b) {

@@ -1,11 +1,13 @@
-// (batch, heads, tokens, last axis), with the last axis contiguous. ops/dense.py mirrors this struct.
+// (batch, heads, tokens, last axis), with the last axis contiguous.
 #pragma once
 
 #include "simd.h"
 
 struct View {
-  void* data;
-  Index strides[3];
+  SHARED(
+    void* data;
+    Index strides[3];
+  )
 
   template <class T = float>
   T* line(Index b, Index h, Index token) const {

@@ -8,10 +8,12 @@
 
 #include "system.h"
 
-// (batch, tokens, channels), with the channels contiguous. ops/window_kernel.py mirrors these structs.
+// (batch, tokens, channels), with the channels contiguous.
 struct Rows {
-  void* data;
-  Index batch_stride, token_stride;
+  SHARED(
+    void* data;
+    Index batch_stride, token_stride;
+  )
 
   template <class T>
   T* at(Index b, Index token) const { return static_cast<T*>(data) + b * batch_stride + token * token_stride; }
@@ -20,27 +22,34 @@ struct Rows {
 constexpr int kAxes = 3, kMostParts = 4, kRotatedParts = 2;
 
 struct WindowCall {
-  Index batch, tokens, threads;
-  Index first, count;        // the tokens that get an output
-  Index parts, width;        // x is `parts` features side by side, each with its own output
-  Index head_dim, position;  // for RoPE on the first two parts, unless head_dim is 0; and the position of x's first token
-  Index grid[kAxes], behind[kAxes], ahead[kAxes];  // δ runs from −ahead to behind. Missing axes come first, of size 1.
-  Index rank, class_token, causal;
-  const void* weight;  // (offsets, parts × width), or null for no sum
-  void* weight_grad;
-  Rows x, x_grad;        // a call with x_grad is a backward call
-  Rows base;             // forward, with a gate. With no gate the base is x.
-  Rows gate, gate_grad;  // with one part only
-  Rows out[kMostParts];  // written forward. Backward: their gradients, read.
+  SHARED(
+    Index batch, tokens, threads;
+    Index first, count;        // the tokens that get an output
+    Index parts, ends[4];      // x is `parts` features side by side, each with its own output
+    Index head_dim, position;  // for RoPE on the first two parts, unless head_dim is 0; and the position of x's first token
+    Index grid[3], behind[3], ahead[3];  // δ runs from −ahead to behind. Missing axes come first, of size 1.
+    Index rank, class_token, causal;
+    const void* weight;  // (offsets, parts × width), or null for no sum
+    void* weight_grad;
+    Rows x, x_grad;        // a call with x_grad is a backward call
+    Rows base;             // forward, with a gate. With no gate the base is x.
+    Rows gate, gate_grad;  // with one part only
+    Rows out[4];           // written forward. Backward: their gradients, read.
+  )
 
+  Index start(Index part) const { return part ? ends[part - 1] : 0; }
+  Index width(Index part) const { return ends[part] - start(part); }
+  Index channels() const { return ends[parts - 1]; }
   Index extent(int axis) const { return behind[axis] + ahead[axis] + 1; }
   // A causal window lacks the rows before that of the zero offset.
   Index skipped() const { return causal ? (ahead[0] * extent(1) + ahead[1]) * extent(2) + ahead[2] : 0; }
   Index offsets() const { return weight ? extent(0) * extent(1) * extent(2) - skipped() : 0; }
 
   bool valid() const {
-    if (std::min({batch, threads, count, parts, width, rank}) < 1 || parts > kMostParts || rank > kAxes) return false;
-    if (head_dim && width % head_dim) return false;
+    if (std::min({batch, threads, count, parts, rank}) < 1 || parts > kMostParts || rank > kAxes) return false;
+    for (Index part = 0; part < parts; ++part) {
+      if (width(part) < 1 || (head_dim && width(part) % head_dim)) return false;
+    }
     return first >= 0 && first + count <= tokens && tokens == grid[0] * grid[1] * grid[2] + class_token;
   }
 };
@@ -106,7 +115,7 @@ class WindowWorker {
   WindowWorker(const WindowCall& call, const T* rotations, Index tile, Index halo)
       : c_(call),
         rotations_(rotations),
-        channels_(call.parts * call.width),
+        channels_(call.channels()),
         halo_(halo),
         taps_(call.offsets()),
         sums_grad_(call.x_grad.data ? std::min(tile + 2 * halo, call.count) * channels_ : 0),
@@ -116,7 +125,7 @@ class WindowWorker {
     for (Index i = start; i < stop; ++i) {
       find_taps(i, -1);
       for (Index part = 0; part < c_.parts; ++part) {
-        const T* x = c_.x.at<T>(b, i) + part * c_.width;
+        const T* x = c_.x.at<T>(b, i) + c_.start(part);
         const T* gate = c_.gate.data ? c_.gate.at<T>(b, i - c_.first) : nullptr;
         const T* base = gate ? c_.base.at<T>(b, i - c_.first) : x;
         T* out = c_.out[part].at<T>(b, i - c_.first);
@@ -126,7 +135,7 @@ class WindowWorker {
             piece.set(out, v, piece.get(base, v) + (gate ? piece.get(gate, v) * sum : sum));
           });
         }
-        if (is_rotated(part)) rotate(summed ? out : x, out, i, 1);
+        if (is_rotated(part)) rotate(summed ? out : x, out, c_.width(part), i, 1);
       }
     }
   }
@@ -221,10 +230,10 @@ class WindowWorker {
   // Calls emit(piece, v, sum) with the sum over the listed taps, for each vector of one part's channels.
   template <class Emit>
   INLINE void window_sums(const T* x, Index part, Emit emit) const {
-    const T* weight = c_.weight ? static_cast<const T*>(c_.weight) + part * c_.width : nullptr;
+    const T* weight = c_.weight ? static_cast<const T*>(c_.weight) + c_.start(part) : nullptr;
     const Tap *const taps = taps_.data(), *const end = taps + tap_count_;
     const Index stride = c_.x.token_stride;
-    each_piece<T>(c_.width, [&](auto piece) LAMBDA {
+    each_piece<T>(c_.width(part), [&](auto piece) LAMBDA {
       typename decltype(piece)::Vector sums[piece.count] = {};
       for (const Tap* tap = taps; tap != end; ++tap) {
         const T *from = x + tap->shift * stride, *row = weight + tap->row;
@@ -235,8 +244,8 @@ class WindowWorker {
   }
 
   // `from` may be `to`. A direction of −1 turns back.
-  INLINE void rotate(const T* from, T* to, Index token, T direction) const {
-    const Index head_dim = c_.head_dim, half = head_dim / 2, width = c_.width;
+  INLINE void rotate(const T* from, T* to, Index width, Index token, T direction) const {
+    const Index head_dim = c_.head_dim, half = head_dim / 2;
     const T* angles = rotations_ + token * head_dim;
     each_piece<T>(half, [&](auto piece) LAMBDA {
       UNROLL for (int v = 0; v < piece.count; ++v) {
@@ -254,8 +263,8 @@ class WindowWorker {
   void undo_rope_and_gate(Index b, Index i, bool owned, T* to) {
     for (Index part = 0; part < c_.parts; ++part) {
       const T* grad = c_.out[part].at<T>(b, i - c_.first);
-      if (is_rotated(part)) rotate(grad, to + part * c_.width, i, -1);
-      else if (!c_.gate.data) std::copy_n(grad, c_.width, to + part * c_.width);
+      if (is_rotated(part)) rotate(grad, to + c_.start(part), c_.width(part), i, -1);
+      else if (!c_.gate.data) std::copy_n(grad, c_.width(part), to + c_.start(part));
     }
     if (!c_.gate.data) return;
     const T *grad = c_.out[0].at<T>(b, i - c_.first), *gate = c_.gate.at<T>(b, i - c_.first);
@@ -285,7 +294,7 @@ void run_window(const WindowCall& c) {
   const bool backward = c.x_grad.data;
   const Index first = backward ? 0 : c.first, count = backward ? c.tokens : c.count;
   const Index tiles = std::max<Index>(count / std::max(kSmallestTile, 8 * halo), 1), items = c.batch * tiles;
-  const Index parts = std::clamp<Index>(c.batch * count * c.parts * c.width / kChannelsWorthAThread, 1, std::min(c.threads, items));
+  const Index parts = std::clamp<Index>(c.batch * count * c.channels() / kChannelsWorthAThread, 1, std::min(c.threads, items));
   const std::vector<T> angles = rotations<T>(c);
   std::deque<WindowWorker<T>> workers;
   for (Index part = 0; part < parts; ++part) workers.emplace_back(c, angles.data(), count / tiles + 1, halo);
@@ -296,6 +305,6 @@ void run_window(const WindowCall& c) {
     }
   });
   if (!c.weight_grad) return;
-  clear(static_cast<T*>(c.weight_grad), c.offsets() * c.parts * c.width);
+  clear(static_cast<T*>(c.weight_grad), c.offsets() * c.channels());
   for (const auto& worker : workers) worker.add_weight_grad(static_cast<T*>(c.weight_grad));
 }

@@ -40,6 +40,8 @@ def layers(draw, batches=(1, 2, 3, 5, 16, 17, 37), widths=(1, 3, 7, 8, 13, 24), 
     dim, heads, head_dim = draw(st.sampled_from([1, 5, 16, 50])), draw(st.integers(1, 3)), draw(st.sampled_from(widths))
     if head_dim in (8, 24) and (alpha or relative in "v"):
         options["rope"] = draw(st.booleans())
+    if heads > 1 and draw(st.integers(0, 3)) == 0:
+        options["kv_heads"] = 1
     if alpha:
         options["rank"] = draw(st.sampled_from([1, 3, 8]))
     layer = (AlphaTranslution if alpha else Translution)(dim, heads, head_dim=head_dim, relative=relative, **options)

@@ -24,7 +24,12 @@ FORMATS = [
 MODEL_MEMBERS = ["forward", "attention_maps", "count_parameters", "init_weights", "any_length", "blocks", "config"]
 MIXER_MEMBERS = ["supports", "wants_positions", "wants_class_token", "dim", "heads", "head_dim", "causal", "tokens"]
 OWN_MEMBERS = {"gpt": ["generate", "stream"]}
-INNER_KEYWORDS = ("cache=None", "queries=", "last_only=")  # of `forward`: they serve generation, and may change
+INNER_KEYWORDS = (
+    "cache=None",
+    "queries=",
+    "last_only=",
+    "**internal",
+)  # of `forward`: they serve generation, and may change
 
 
 def signature(name, function):
@@ -67,6 +72,8 @@ def surface():
     yield from (f"model {name}" for name in translution.list_models())
     for layer in (translution.Translution, translution.AlphaTranslution, translution.DepthwiseTranslution):
         yield from members(layer.__name__, layer(4, 2, 3), ["forward", "attention_weights"])
+    for wrapper in (translution.AsMultiheadAttention, translution.ChannelsFirst):
+        yield from members(wrapper.__name__, wrapper(translution.Translution(4, 2, 3)), ["forward", "layer"])
     yield from members("TokenMixer", translution.TokenMixer(4, 2, 3), ["forward", "mix", *MIXER_MEMBERS])
     for family, defaults in FAMILY_DEFAULTS.items():
         yield from (f"{family}: {key}={value}" for key, value in defaults.items())

@@ -3,8 +3,11 @@
 Only the names in `__all__` are stable. They load on first use, so importing the package does not import torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from translution.hooks import when_imported
 
 if TYPE_CHECKING:
     from translution.comparison.running import compare
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from translution.mixers.full import Translution
     from translution.mixers.registry import create_mixer, list_mixers, register_mixer
     from translution.mixers.token_mixer import TokenMixer
+    from translution.mixers.wrappers import AsMultiheadAttention, ChannelsFirst
     from translution.models.create import create_model
     from translution.models.names import list_models
     from translution.models.resize import resize
@@ -28,6 +32,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AlphaTranslution",
+    "AsMultiheadAttention",
+    "ChannelsFirst",
     "DepthwiseTranslution",
     "TokenMixer",
     "Translution",
@@ -51,6 +57,8 @@ __all__ = [
 
 _HOMES = {
     "AlphaTranslution": "mixers.alpha",
+    "AsMultiheadAttention": "mixers.wrappers",
+    "ChannelsFirst": "mixers.wrappers",
     "DepthwiseTranslution": "mixers.depthwise",
     "TokenMixer": "mixers.token_mixer",
     "Translution": "mixers.full",
@@ -81,3 +89,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def _register_ops() -> None:
+    """A saved `torch.export` program names our ops, so they must exist before any layer is asked for."""
+    if "translution.geometry" not in sys.modules:  # or it is what is importing torch, and the ops cannot have it yet
+        import_module("translution.ops")
+
+
+when_imported("torch", _register_ops)

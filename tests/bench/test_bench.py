@@ -65,7 +65,8 @@ def test_useful_flops():
 @pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
 def test_the_gather_computes_the_same_layer(kind):
     layer, x = kind(8, 2, 9, causal=True), torch.randn(2, 9, 8)
-    assert_agrees(results(rivals.per_pair_gather(layer), x), results(layer, x), 1e-5)
+    gathered = {name.removeprefix("layer."): value for name, value in results(rivals.PerPairGather(layer), x).items()}
+    assert_agrees(gathered, results(layer, x), 1e-5)
 
 
 def test_causal_attention_is_causal():

@@ -215,7 +215,7 @@ class TestPyTorchsTools:
     [
         ("depthwise:radius=-1", 8, ValueError, "radius must be at least 0"),
         ("depthwise:radius=1x1", 8, ValueError, "radius must be one value, or one for each"),
-        ("depthwise:radius=1xnone", (2, 2), TypeError, "radius must be an integer"),
+        ("depthwise:kv_heads=3", 8, ValueError, "kv_heads must divide heads=2"),
         ("depthwise:radius=40", (2, 2), ValueError, "radius=40 gives a window of 6,561 offsets"),
         ("depthwise:radius=3,max_distance=2", 8, ValueError, "radius=3 reaches further than max_distance=2"),
         ("depthwise", (2, 2, 2, 2), ValueError, "at most 3 axes"),

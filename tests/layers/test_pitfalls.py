@@ -227,8 +227,19 @@ def test_recomputed_blocks_replay_their_dropout():
     )
 
 
-def test_no_tokens_by_tokens_tensor_is_kept():
-    layer, kept = Translution(4, 1, 8, causal=True, sharing="clip", radius=2), []
+def kept_for_backward(layer, tokens):
+    kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda _: None):
-        layer(torch.randn(1, 3000, 4))
-    assert sum(kept) < 100 * 3000
+        layer(torch.randn(1, tokens, 4))
+    return sum(kept)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True, "dropout": 0.1}])
+def test_blocks_keep_no_tokens_by_tokens_tensor(options):
+    assert kept_for_backward(Translution(4, 1, 8, sharing="clip", radius=2, **options), 3000) < 100 * 3000
+
+
+@relative
+def test_the_far_fields_memory_grows_with_the_tokens(kind):
+    layer = kind(4, 1, 8, causal=True, sharing="clip", radius=2)
+    assert kept_for_backward(layer, 5000) < 10.1 * kept_for_backward(layer, 500)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from cases import assert_agrees, assert_matches_reference, layers, results
 from translution import AlphaTranslution, Translution
 from translution.geometry import blocks
-from translution.mixers import blockwise
-from translution.ops import compute, dense, dispatch, native, planning, portable
+from translution.ops import blockwise, compute, dense, dispatch, native, planning, portable
 
 
 @pytest.fixture
@@ -89,7 +88,10 @@ def test_dense_branch(instruction_set, tokens, head_dim, mask_shape, spread):
     upstream = torch.randn(bias.shape), torch.randn(2, 3, head_dim, queries).mT
 
     def plain(bias, q, k, v, allowed, scale):
-        weights = blockwise.masked_softmax(bias + scale * q @ k.mT, allowed, True)
+        scores = bias + scale * q @ k.mT
+        if allowed is not None:
+            scores = scores.masked_fill(~allowed & allowed.any(-1, keepdim=True), -torch.inf)
+        weights = scores.softmax(-1) * (1 if allowed is None else allowed)
         return weights, weights @ v
 
     def run(attend, dtype):
@@ -97,7 +99,7 @@ def test_dense_branch(instruction_set, tokens, head_dim, mask_shape, spread):
         outputs = attend(*inputs, allowed, 0.3)
         return dict(enumerate([*outputs, *torch.autograd.grad(outputs, inputs, [x.to(dtype) for x in upstream])]))
 
-    assert_agrees(run(dense.attend, torch.float32), run(plain, torch.float64), 2e-5)
+    assert_agrees(run(dense.biased_attention, torch.float32), run(plain, torch.float64), 2e-5)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -144,7 +144,7 @@ def run_case(
     _, width_in, width_out = _tables(layer)[0].shape
     gathered = tokens**2 * (width_in + 2 * case.batch) * width_out
     if gather and layer.relative == "qkv" and gathered < GATHER_LIMIT:
-        step = training_step(rivals.per_pair_gather(layer), x, upstream)
+        step = training_step(rivals.PerPairGather(layer), x, upstream)
         row["gather_bytes"] = memory_beyond_weights(step, layer, device)
         row["gather_seconds"] = measure.median_seconds({"gather": step}, device, 0)["gather"]
     return row

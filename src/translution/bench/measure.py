@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import re
 import statistics
@@ -17,24 +18,33 @@ from translution.ops import native
 Step = Callable[[], object]
 
 
-def median_seconds(
-    steps: Mapping[str, Step], device: torch.device, budget: float, clock: Callable[[], float] = time.perf_counter
-) -> dict[str, float]:
+def median_seconds(steps: Mapping[str, Step], device: torch.device, budget: float) -> dict[str, float]:
     """Runs the steps in turns for about `budget` seconds, so that a change in the machine's speed hits them alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     rounds, start = 0, time.perf_counter()
     while rounds < 1 or time.perf_counter() - start < budget * (1 if rounds >= 3 else 3):
         for name, step in steps.items():
-            began = time.perf_counter()
-            first = _seconds(step, device, clock)
+            spent = _seconds(step, device)
             # A short step runs again, as the first call after another step finds cold caches.
-            repeats = min(int(0.2 / (time.perf_counter() - began)), 5)
-            times[name] += [_seconds(step, device, clock) for _ in range(repeats)] or [first]
+            times[name] += [_seconds(step, device) for _ in range(min(int(0.2 / spent), 5))] or [spent]
         rounds += 1
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def _seconds(step: Step, device: torch.device, clock: Callable[[], float]) -> float:
+def median_ratio(step: Step, rival: Step, device: torch.device, budget: float) -> float:
+    """How many times the rival's time a step takes: on a CPU in processor time, which other programs do not add to.
+
+    The two alternate, and each pair gives a ratio, as a shared machine's speed drifts even within a second.
+    """
+    clock = time.process_time if device.type == "cpu" and os.name == "posix" else time.perf_counter  # Windows: 16 ms
+    ratios: list[float] = []
+    stop = time.perf_counter() + budget
+    while len(ratios) < 3 or time.perf_counter() < stop:
+        ratios.append(_seconds(step, device, clock) / _seconds(rival, device, clock))
+    return statistics.median(ratios)
+
+
+def _seconds(step: Step, device: torch.device, clock: Callable[[], float] = time.perf_counter) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = clock()

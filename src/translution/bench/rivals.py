@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from translution.geometry import Region
 from translution.mixers.translution_base import TranslutionBase
+from translution.ops import definition
 
 
 def multihead_attention(
@@ -19,23 +20,19 @@ def multihead_attention(
     return module, lambda x: module(x, x, x, need_weights=False, attn_mask=unread_mask, is_causal=causal)[0]
 
 
-class _Gather(TranslutionBase):
-    def _per_pair(self, subscripts: str, x: Tensor, table: Tensor | None, region: Region) -> Tensor:
-        assert table is not None
-        matrices = table[self.geometry.row(*region.tokens(x.device), region.grid)]
-        return torch.einsum(f"{subscripts},ijcd->bijd", x, matrices).unflatten(3, (self.heads, -1))
-
-    def _pair_scores(self, xq: Tensor, xk: Tensor, region: Region) -> Tensor:
-        q, k = self._per_pair("bic", xq, self.q_table, region), self._per_pair("bjc", xk, self.k_table, region)
-        return (q * k).sum(-1).permute(0, 3, 1, 2).contiguous()
-
-    def _pair_values(self, weights: Tensor, x: Tensor, region: Region) -> Tensor:
-        return torch.einsum("bhij,bijhd->bihd", weights, self._per_pair("bjc", x, self.v_table, region)).flatten(2)
+def _gathered(x: Tensor, table: Tensor, token: Tensor, row: Tensor, heads: int) -> Tensor:
+    subscripts = "bic" if token.stride(1) == 0 else "bjc"  # a query's index is the same along the keys
+    return torch.einsum(f"{subscripts},ijcd->bijd", x, table[row]).unflatten(3, (heads, -1)).permute(0, 3, 1, 2, 4)
 
 
-def per_pair_gather(layer: TranslutionBase) -> nn.Module:
-    """The same layer, computed by gathering a matrix for every pair. The batch shares the gathered matrices."""
-    twin = copy.copy(layer)
-    twin.__class__ = type("Gather", (type(layer), _Gather), {})
-    twin.backend = "torch"
-    return twin
+class PerPairGather(nn.Module):
+    """The same layer, by its definition with a matrix gathered for every pair. The batch shares those matrices."""
+
+    def __init__(self, layer: TranslutionBase) -> None:
+        super().__init__()
+        self.layer = copy.copy(layer)
+        self.layer.backend = "reference"
+
+    def forward(self, x: Tensor) -> Tensor:
+        with mock.patch.object(definition, "pair_vectors", _gathered):
+            return self.layer(x)

@@ -39,8 +39,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from tempfile import TemporaryDirectory
-
+    from translution import atomic
     from translution.data.description import save_description
     from translution.interop.authors import from_authors
     from translution.models.storage import save
@@ -56,11 +55,11 @@ def run(options: Options) -> None:
     describe = _describe_images if model.config.family == "vit" else _describe_text
     description, inputs = describe(model.config, options)
     out.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".importing-", dir=out) as staging:
+    with atomic.staging(out) as staging:
         save(model, staging)
         save_description(description, staging)
-        for file in Path(staging).iterdir():
-            file.rename(out / file.name)
+        for file in staging.iterdir():
+            atomic.publish(file, out / file.name)
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"Wrote {out}: {size:,} parameters, {model.config.heads} heads, {inputs}.")
 

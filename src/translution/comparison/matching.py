@@ -1,8 +1,5 @@
 """What a training step costs, and the options under which two models cost the same."""
 
-import os
-import statistics
-import time
 from bisect import bisect_right
 from typing import Any
 
@@ -18,7 +15,7 @@ from translution.training.step import compute_gradient, make_optimizer, update
 from translution.training.world import World
 
 TIMING_SECONDS = 2.0
-TIMING_SHARE = 0.05  # of a long run, for measuring its pace
+TIMING_SHARE = 0.25  # of one run, for measuring its pace
 _WIDEST = 2**14
 
 
@@ -54,23 +51,11 @@ def measure_cost(setup: RunSetup, rival: RunSetup | None, world: World) -> dict[
     peak = measure.peak_bytes(lambda: _trainer(setup, world)(), world.device)
     step = _trainer(setup, world)
     seconds = measure.median_seconds({"own": step}, world.device, TIMING_SECONDS)["own"]
-    pace = None if rival is None else _pace(step, _trainer(rival, world), world.device, seconds * rival.steps)
+    pace = None
+    if rival is not None:
+        budget = min(max(TIMING_SHARE * seconds * rival.steps, 4 * TIMING_SECONDS), 20 * TIMING_SECONDS)
+        pace = measure.median_ratio(step, _trainer(rival, world), world.device, budget)
     return {"step_seconds": seconds, "peak_bytes": peak, "pace": pace}
-
-
-def _pace(step: measure.Step, rival: measure.Step, device: torch.device, run_seconds: float) -> float:
-    """How many times the rival's time a step takes: on a CPU in processor time, which other programs do not add to.
-
-    The two take turns, and the median is over the ratios within turns, as a machine's speed drifts between them.
-    """
-    clock = time.process_time if device.type == "cpu" and os.name == "posix" else time.perf_counter  # Windows: 16 ms
-    budget = min(max(TIMING_SHARE * run_seconds, 4 * TIMING_SECONDS), 30 * TIMING_SECONDS)
-    ratios: list[float] = []
-    stop = time.perf_counter() + budget
-    while not ratios or time.perf_counter() < stop:
-        turn = measure.median_seconds({"own": step, "rival": rival}, device, 0, clock)
-        ratios.append(turn["own"] / turn["rival"])
-    return statistics.median(ratios)
 
 
 def _trainer(setup: RunSetup, world: World) -> measure.Step:

@@ -5,7 +5,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from translution.data.files import replacing, some
+from translution.atomic import replacing
+from translution.data.files import some
 
 FORMAT = "translution-comparison"
 VERSION = 1
@@ -16,7 +17,7 @@ Record = dict[str, Any]
 
 def write_results(folder: Path, results: Record) -> None:
     with replacing(folder / RESULTS) as file:
-        file.write(json.dumps({"format": FORMAT, "version": VERSION, **results}, indent=1).encode() + b"\n")
+        file.write_bytes(json.dumps({"format": FORMAT, "version": VERSION, **results}, indent=1).encode() + b"\n")
 
 
 def read_results(path: Path) -> Record:

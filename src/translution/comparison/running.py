@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from translution.atomic import replacing
 from translution.bench.measure import machine
 from translution.comparison.matching import count_parameters, forget_compiled, measure_cost, with_parameters
 from translution.comparison.options import CompareOptions
@@ -17,7 +18,6 @@ from translution.comparison.results import RESULTS, Record, read_results, starti
 from translution.comparison.study import Entry, read_study, study_entries, with_defaults
 from translution.comparison.table import as_csv
 from translution.comparison.trials import RUNS, run_trials
-from translution.data.files import replacing
 from translution.data.loading import Data
 from translution.mixers.registry import describe_mixers, mixers_for, resolve
 from translution.mixers.spec import parse_mixers
@@ -182,7 +182,7 @@ class _Comparison:
         write_results(self.out, self.results)
         for name, text in ((CSV, as_csv(self.results)), (PAGE, page(self.results))):
             with replacing(self.out / name) as file:
-                file.write(text.encode(errors="backslashreplace"))
+                file.write_bytes(text.encode(errors="backslashreplace"))
 
     def _teller(self, entry: Entry) -> Callable[[str], None]:
         place = f"[{self.chosen.index(entry) + 1}/{len(self.chosen)}]"

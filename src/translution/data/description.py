@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from translution.data.files import replacing
+from translution.atomic import replacing
 from translution.data.options import MAX_EXAMPLE_VALUES, Canvas, DataOptions, TableOptions
 from translution.data.tokenizers import Bytes, HuggingFace, Ids, Tokenizer
 
@@ -120,10 +120,10 @@ def save_description(description: Description, folder: str | Path) -> None:
     Path(folder).mkdir(parents=True, exist_ok=True)
     if isinstance(description, TextDescription) and isinstance(description.tokenizer, HuggingFace):
         with replacing(Path(folder, TOKENIZER_FILE)) as file:
-            file.write(description.tokenizer.definition)
+            file.write_bytes(description.tokenizer.definition)
     stored = {"format": FORMAT, "version": VERSION, **description.to_dict()}
     with replacing(Path(folder, DESCRIPTION_FILE)) as file:
-        file.write(json.dumps(stored, indent=2).encode() + b"\n")
+        file.write_bytes(json.dumps(stored, indent=2).encode() + b"\n")
 
 
 def load_description(folder: str | Path) -> Description:

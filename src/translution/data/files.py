@@ -2,13 +2,13 @@
 
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import BinaryIO
+
+from translution.atomic import replacing
 
 CACHE_VERSION = 1
 UNSPLIT = "all"  # the name of the one split of data that names none
@@ -83,20 +83,6 @@ def some(names: Sequence[object], shown: int = 3) -> str:
     return ", ".join(map(str, names[:shown])) + more
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "translution")
     return Path(os.environ.get("TRANSLUTION_CACHE") or default).expanduser()
@@ -108,7 +94,7 @@ def cached(key: str, write: Callable[[BinaryIO], object]) -> Path:
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
+            with replacing(path) as partial, partial.open("wb") as file:
                 write(file)
         except OSError as error:
             raise OSError(f"could not fill the cache {path.parent} (TRANSLUTION_CACHE moves it): {error}") from error

@@ -13,7 +13,8 @@ from typing import IO, cast
 
 import numpy as np
 
-from translution.data.files import UNSPLIT, cache_folder, cached, listing, replacing, splits_of
+from translution.atomic import replacing
+from translution.data.files import UNSPLIT, cache_folder, cached, listing, splits_of
 from translution.data.mapped import MappedArray, checked_size, unpack
 from translution.data.sources import Source, array_source
 
@@ -114,5 +115,5 @@ def fetch_mnist() -> Path:
             ) from error
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as file:
-            file.write(content)
+            file.write_bytes(content)
     return folder

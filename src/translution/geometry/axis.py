@@ -34,6 +34,13 @@ class Axis:
     def any_length(self) -> bool:
         return self.sharing in ("clip", "log") or (self.sharing == "none" and self.max_distance is not None)
 
+    @property
+    def shared_from(self) -> int | None:
+        """The offset from which on all use the last row, if there is one."""
+        if self.sharing not in ("clip", "log") or self.max_distance is not None:
+            return None
+        return self.radius if self.half == self.radius else self.radius + 2 ** (self.half - self.radius - 1)
+
     def row(self, offset: Array) -> Array:
         """The row of each offset. Offsets that `reaches` excludes get some valid row."""
         if self.sharing == "wrap":

@@ -41,4 +41,5 @@ def _reachable(geometry: Geometry, region: Region, queries: Span) -> tuple[Span,
         return ((low, high),)
     turns = (-tokens, 0, tokens) if axis.sharing == "wrap" else (0,)
     spans = [(max(first + start + turn, low, first), min(first + stop + turn, high)) for turn in turns]
-    return tuple([span for span in [(0, first), *spans] if span[0] < span[1]])
+    # Past the end of a short source no key is in reach, but a block must have one.
+    return tuple([span for span in [(0, first), *spans] if span[0] < span[1]]) or ((low, low + 1),)

@@ -45,7 +45,7 @@ def as_grid(grid: Any) -> tuple[int, ...]:
 
 def coordinates(position: Array, grid: Sequence[int]) -> list[Array]:
     """Row-major positions as one coordinate per axis."""
-    return [position // math.prod(grid[axis + 1 :]) % size for axis, size in enumerate(grid)]
+    return [position // math.prod(grid[axis + 1 :]) % max(size, 1) for axis, size in enumerate(grid)]
 
 
 def per_axis(name: str, value: Any, rank: int) -> list[Any]:
@@ -54,6 +54,11 @@ def per_axis(name: str, value: Any, rank: int) -> list[Any]:
     if len(value) != rank:
         raise ValueError(f"{name} must be one value, or one for each of the grid's {rank} axes, got {value!r}")
     return list(value)
+
+
+def is_unset(value: Any) -> bool:
+    """Whether a per-axis option is None, for all axes or for each."""
+    return all(part is None for part in value) if isinstance(value, list | tuple) else value is None
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,9 @@ class Geometry:
             raise ValueError("causal=True cannot have a class token, which would see nothing: set class_token=False")
         if causal and "wrap" in modes:
             raise ValueError("sharing='wrap' cannot be causal, as a circle has no past: use sharing='clip' or 'log'")
-        if "absolute" in modes and (set(modes) != {"absolute"} or max_distance is not None):
+        if "absolute" in modes and (set(modes) != {"absolute"} or not is_unset(max_distance)):
             raise ValueError("sharing='absolute' covers all axes and pairs: for max_distance use sharing='none'")
-        if radius is not None and not {"clip", "log"} & set(modes):
+        if not is_unset(radius) and not {"clip", "log"} & set(modes):
             raise ValueError(f"radius={radius!r} needs sharing='clip' or 'log', got sharing={sharing!r}")
         radii, limits = per_axis("radius", radius, len(sizes)), per_axis("max_distance", max_distance, len(sizes))
         axes = []
@@ -129,6 +134,12 @@ class Geometry:
 
     def tokens(self, grid: Sequence[int]) -> int:
         return math.prod(grid) + int(self.class_token)
+
+    def nearer_than(self, distance: int) -> "Geometry":
+        """This causal geometry on one axis, with only the offsets below `distance`."""
+        size, sharing, radius = self.axes[0].size, self.axes[0].sharing, self.axes[0].radius
+        text = f'[[[{size}, "{sharing}", {radius}, {distance - 1}]], true, false]'  # torch.compile cannot trace json
+        return Geometry((Axis(size, sharing, radius, distance - 1),), True, False, text)
 
     def all_pairs(self, grid: tuple[int, ...]) -> Region:
         return Region(grid, (0, self.tokens(grid)), ((0, self.tokens(grid)),))

@@ -28,9 +28,10 @@ class Stencil(NamedTuple):
         return Stencil((0,) * len(geometry.axes), (0,) * len(geometry.axes), geometry.causal, geometry.class_token)
 
     @staticmethod
-    def of_radius(geometry: Geometry, radius: int | Sequence[int]) -> "Stencil":
-        radii = [checks.integer("radius", r, 0) for r in per_axis("radius", radius, len(geometry.axes))]
-        return _checked(geometry, radii, radii, f"radius={radius!r}")
+    def of_radius(geometry: Geometry, radius: int | Sequence[int | None] | None, default: int) -> "Stencil":
+        given = per_axis("radius", radius, len(geometry.axes))
+        radii = [default if size is None else checks.integer("radius", size, 0) for size in given]
+        return _checked(geometry, radii, radii, f"radius={default if radius is None else radius!r}")
 
     @staticmethod
     def of_taps(geometry: Geometry, taps: int | Sequence[int]) -> "Stencil":

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from translution import checks
+from translution.atomic import replacing
 from translution.interop.branch import Branch
 from translution.interop.conversion import Model, allocate, attach, build_branch, find_host, freeze_host
 from translution.interop.host import Host
@@ -48,12 +48,8 @@ def save_adapter(model: torch.nn.Module, path: str | os.PathLike[str], *, includ
         {"format": FORMAT, "version": str(VERSION), "options": json.dumps(options)},
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".saving-", dir=path.parent) as staging:
-        with Path(staging, path.name).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
+    with replacing(path) as file:
+        file.write_bytes(data)
 
 
 def load_adapter(

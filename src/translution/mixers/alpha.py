@@ -1,25 +1,44 @@
 """The α layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Region
-from translution.mixers.base import Grid, join_heads
-from translution.mixers.blockwise import allowed_pairs
-from translution.mixers.cache import Features
+from translution.geometry import Geometry, Pairs
+from translution.mixers.base import Grid
 from translution.mixers.translution_base import TranslutionBase
-from translution.ops import dense
-from translution.ops.step import alpha_step
+from translution.ops import relative_attention
+from translution.ops.definition import Operand, Tables, split_heads
+
+
+def narrow_widths(relative: str, width: int) -> list[int]:
+    """The widths of the narrow queries, keys and values: 0 for those that α with these letters lacks."""
+    return [width * ("q" in relative or "k" in relative)] * 2 + [width * ("v" in relative)]
+
+
+def alpha_attention(
+    operands: Sequence[Operand], tables: Tables, pairs: Pairs, up: Callable[[Tensor], Tensor] | None, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The sum of the dense and the narrow branch, under one softmax, and its weights. Converted models use it too."""
+    queries, keys, values = operands
+    dense, narrow, weights, _ = relative_attention(queries, keys, values, tables, pairs, **options)
+    assert dense is not None
+    return dense if narrow is None or up is None else dense + up(narrow), weights
 
 
 class AlphaTranslution(TranslutionBase):
     """Ordinary attention plus a narrow Translution, under one softmax (arXiv 2510.10060).
 
+        Q, K, V = x · W        q, k, v = x · down        δ is the offset from j to i
+        a_ij = softmax_j((Q_i · K_j + (q_i · Tq[δ]) · (k_j · Tk[δ])) / 2 / √head_dim)        for each head
+        y_i = Linear((Σ_j a_ij V_j + (Σ_j a_ij v_j · Tv[δ]) · up) / 2)
+
     The narrow branch is `rank` wide in each head, so a table's matrices are `rank · heads` square. `rope` turns the
-    dense Q and K, whatever `relative` is. All other options are those of `Translution`.
+    dense Q and K, whatever `relative` is, and `kv_heads` groups the dense K and V.
+    All other options are those of `Translution`.
     """
 
     def __init__(
@@ -30,6 +49,7 @@ class AlphaTranslution(TranslutionBase):
         *,
         rank: int = 8,
         head_dim: int | None = None,
+        kv_heads: int | None = None,
         causal: bool = False,
         class_token: bool = False,
         relative: str = "qkv",
@@ -46,61 +66,46 @@ class AlphaTranslution(TranslutionBase):
         geometry = Geometry.create(
             grid, causal=causal, class_token=class_token, sharing=sharing, radius=radius, max_distance=max_distance
         )
-        super().__init__(dim, heads, geometry, head_dim, rope, dropout, relative, init, backend)
+        super().__init__(dim, heads, geometry, head_dim, kv_heads, dropout)
+        self._set_options(relative, rope, init, backend)
         self.rank = checks.integer("rank", rank)
         width = self.rank * self.heads
-        self._add_tables(width, width, device, dtype)
-        self._narrow = ["u", "w"] * ("q" in relative or "k" in relative) + ["z"] * ("v" in relative)
-        self.proj = nn.Linear(dim, 3 * self.inner, bias=False, device=device, dtype=dtype)
-        if self._narrow:
-            self.down = nn.Linear(dim, len(self._narrow) * width, bias=False, device=device, dtype=dtype)
+        self._add_tables(width, dict.fromkeys("qkv", width), device, dtype)
+        self._proj_widths, self._down_widths = (
+            [self.inner, self.kv_inner, self.kv_inner],
+            narrow_widths(relative, width),
+        )
+        self.proj = nn.Linear(dim, sum(self._proj_widths), bias=False, device=device, dtype=dtype)
+        if relative:
+            self.down = nn.Linear(dim, sum(self._down_widths), bias=False, device=device, dtype=dtype)
         if "v" in relative:
             self.up = nn.Linear(width, self.inner, bias=False, device=device, dtype=dtype)
         self.out = nn.Linear(self.inner, dim, device=device, dtype=dtype)
 
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        grid: Grid | None = None,
+        source: Tensor | None = None,
+        source_grid: Grid | None = None,
+        source_mask: Tensor | None = None,
+        **internal: Any,
+    ) -> Tensor:
+        """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
+        call = self._prepare(x, mask, grid, source, source_grid, source_mask, **internal)
+        q, k, v = (split_heads(part, self.head_dim) for part in call.project(self.proj, self._proj_widths))
+        q, k = call.rotate(q, k) if self.rope else (q, k)
+        narrow_q, narrow_k, narrow_v = call.project(self.down, self._down_widths) if self.relative else [None] * 3
+
+        # Where there are two branches, the layer takes their mean.
+        operands = call.operands(Operand(q, narrow_q), Operand(k, narrow_k), Operand(v, narrow_v))
+        tables = Tables(self.heads, self.q_table, self.k_table, self.v_table)
+        scale = self.head_dim**-0.5 / (1 if narrow_q is None else 2)
+        up = None if narrow_v is None else self.up
+        mixed, weights = alpha_attention(operands, tables, call.pairs, up, scale=scale, **call.options)
+        return call.result(self.out(mixed if up is None else mixed * 0.5), weights)
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank={self.rank}"
-
-    def _features(self, x: Tensor) -> tuple[Features, Features]:
-        q, k, v = self._split_heads(self.proj(x))
-        own, others = {"q": q}, {"k": k, "v": v}
-        if self._narrow:
-            others.update(zip(self._narrow, self.down(x).chunk(len(self._narrow), 2), strict=True))
-        if "u" in others:
-            own["u"] = others.pop("u")
-        return own, others
-
-    @property
-    def _scale(self) -> float:
-        return self.head_dim**-0.5 / 2
-
-    def _narrow_scores(self, own: Features, others: Features, region: Region) -> Tensor:
-        return self._pair_scores(own["u"] * self._scale, others["w"], region)
-
-    def _add_narrow_values(self, mixed: Tensor, weights: Tensor, others: Features, region: Region) -> Tensor:
-        if self.v_table is None:
-            return mixed
-        return (mixed + self.up(self._pair_values(weights, others["z"], region))) * 0.5
-
-    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
-        if "u" not in own:
-            return super()._scores(own, others, region)
-        return self._narrow_scores(own, others, region).add_((own["q"] * self._scale) @ others["k"].mT)
-
-    def _values(self, weights: Tensor, others: Features, region: Region) -> Tensor:
-        return self._add_narrow_values(super()._values(weights, others, region), weights, others, region)
-
-    def _attend(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
-        """Takes a fused CPU kernel where one applies."""
-        if "u" not in own or (self.training and self.dropout):
-            return super()._attend(own, others, region, mask)
-        q, k, v = own["q"], others["k"], others["v"]
-        if "z" in others and not torch.compiler.is_compiling() and q.shape[2] == 1:
-            features, tables = (q, k, v, own["u"], others["w"], others["z"]), (self.q_table, self.k_table, self.v_table)
-            if both := alpha_step(features, tables, self.geometry, region, mask, self._scale, self.backend):
-                return both[0].lerp_(self.up(both[1]), 0.5)
-        if not dense.takes(self.backend, q, k, v):
-            return super()._attend(own, others, region, mask)
-        allowed = allowed_pairs(self.geometry, region, mask, q.device)
-        weights, mixed = dense.attend(self._narrow_scores(own, others, region), q, k, v, allowed, self._scale)
-        return self._add_narrow_values(join_heads(mixed), weights, others, region)

@@ -1,18 +1,20 @@
 """Ordinary self-attention, the baseline."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from translution import checks
-from translution.geometry import Geometry, Region, Stencil
-from translution.mixers.base import Grid, join_heads
-from translution.mixers.cache import Features
+from translution.geometry import Geometry, Stencil
+from translution.geometry.rules import is_unset
+from translution.mixers.base import Grid
 from translution.mixers.dot_product import DotProductMixer
 from translution.mixers.positions import POSITION_TERMS, sharing_of
-from translution.mixers.softmax import SoftmaxMixer
-from translution.ops import rope
+from translution.ops import relative_attention, rope
+from translution.ops.blockwise import in_blocks
+from translution.ops.definition import Operand, Problem, split_heads
 
 POSITIONS = ("absolute", "none", "rope", *POSITION_TERMS)
 
@@ -31,6 +33,7 @@ class Attention(DotProductMixer):
         grid: Grid,
         *,
         head_dim: int | None = None,
+        kv_heads: int | None = None,
         causal: bool = False,
         class_token: bool = False,
         position: str = "absolute",
@@ -44,51 +47,34 @@ class Attention(DotProductMixer):
     ) -> None:
         rows = sharing_of(checks.one_of("position", position, POSITIONS), radius, grid)
         geometry = Geometry.create(grid, causal=causal, class_token=class_token, max_distance=max_distance, **rows)
-        super().__init__(
-            dim,
-            heads,
-            geometry,
-            head_dim=head_dim,
-            parts=3,
-            stencil=Stencil.empty(geometry) if taps is None else Stencil.of_taps(geometry, taps),
-            conv=taps is not None,
-            rope=position == "rope",
-            dropout=dropout,
-            backend=backend,
-            device=device,
-            dtype=dtype,
-        )
+        super().__init__(dim, heads, geometry, head_dim, kv_heads, dropout)
+        self.rope, self.wants_positions = position == "rope", position == "absolute"
         if self.rope:
             rope.check_width(self.head_dim, len(geometry.axes))
         if position == "swin" and not all(axis.any_length for axis in geometry.axes):
             self.supports = tuple(ability for ability in self.supports if ability != "larger")
-        self.wants_positions = position == "absolute"
+        taps = None if is_unset(taps) else taps
+        stencil = Stencil.empty(geometry) if taps is None else Stencil.of_taps(geometry, taps)
+        widths = self.inner, self.kv_inner, self.kv_inner
+        self._add_projections(widths, stencil, conv=taps is not None, backend=backend, device=device, dtype=dtype)
         self.reset_parameters()
-        self.relative = (
-            POSITION_TERMS[position](geometry, self.head_dim, heads, self.out.bias)
-            if position in POSITION_TERMS
-            else None
+        term = POSITION_TERMS.get(position)
+        self.relative = term and term(geometry, self.head_dim, heads, self.out.bias)  # a key of stored models
+
+    def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
+        """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
+        call = self._prepare(x, mask, grid, **internal)
+        queries, keys, values = call.operands(
+            *(Operand(split_heads(part, self.head_dim)) for part in self._project(call))
         )
+        scale = self.head_dim**-0.5
+        if self.relative is None:
+            mixed = relative_attention(queries, keys, values, None, call.pairs, scale=scale, **call.options)
+        else:
+            mixed = in_blocks(
+                self.relative.attend, Problem(queries, keys, values, None, call.pairs, scale, **call.options)
+            )
+        return call.result(self.out(mixed.dense), mixed.weights)
 
     def why_not(self, ability: str) -> str:
         return "position=swin has a bias for each offset of that grid alone; give it a radius"
-
-    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
-        scores = super()._scores(own, others, region)
-        return scores if self.relative is None else self.relative.scores(scores, own["q"], region)
-
-    def _weights(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
-        weights = super()._weights(own, others, region, mask)
-        return weights if self.relative is None else self.relative.weights(weights, region, mask)
-
-    def _values(self, weights: Tensor, others: Features, region: Region) -> Tensor:
-        values = weights @ others["v"]
-        return join_heads(values if self.relative is None else self.relative.values(values, weights, region))
-
-    def _attend_region(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
-        kind = DotProductMixer if self.relative is None else SoftmaxMixer
-        return kind._attend_region(self, own, others, region, mask)
-
-    def _attend(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
-        kind = DotProductMixer if self.relative is None else SoftmaxMixer
-        return kind._attend(self, own, others, region, mask)

@@ -65,13 +65,19 @@ class Mixer(nn.Module):
     def reset_parameters(self) -> None:
         """Draws the mixer's own parameters, but not those of its submodules."""
 
-    def _region(self, x: Tensor, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None) -> Region:
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError(f"TorchScript cannot compile {type(self).__name__}; use torch.export.export or torch.compile")
+
+    def _region(
+        self, x: Tensor, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None, name: str = "x"
+    ) -> Region:
         """Checks a call's input, and says where its queries and keys lie."""
         if not isinstance(x, Tensor) or not x.is_floating_point():
             given = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise TypeError(f"x must be a floating-point tensor, got {given}")
+            advice = "; torch.fx cannot trace a mixer, but torch.export.export can" * isinstance(x, torch.fx.Proxy)
+            raise TypeError(f"{name} must be a floating-point tensor, got {given}{advice}")
         if x.ndim != 3 or x.shape[2] != self.dim:
-            raise ValueError(f"x must have shape (batch, tokens, {self.dim}), got {tuple(x.shape)}")
+            raise ValueError(f"{name} must have shape (batch, tokens, {self.dim}), got {tuple(x.shape)}")
         geometry, seen, new = self.geometry, 0 if cache is None else cache.seen, x.shape[1]
         if cache is not None and not (geometry.causal and len(geometry.axes) == 1):
             raise ValueError(f"a cache needs a causal layer on a 1-D grid, got {geometry.causal=} on {geometry.grid}")
@@ -82,11 +88,11 @@ class Mixer(nn.Module):
         if len(sizes) != len(geometry.axes):
             raise ValueError(f"grid must have {len(geometry.axes)} axes like the built {geometry.grid}, got {sizes}")
         if sizes[0] < 0:
-            raise ValueError("x must start with the class token, got no tokens")
+            raise ValueError(f"{name} must start with the class token, got no tokens")
         if geometry.tokens(sizes) != seen + new:
             raise ValueError(
-                f"x has {seen + new} tokens, but the grid {sizes}{' with a class token' * geometry.class_token} has "
-                f"{geometry.tokens(sizes)}: pass grid= to give this input's shape"
+                f"{name} has {seen + new} tokens, but the grid {sizes}{' with a class token' * geometry.class_token} "
+                f"has {geometry.tokens(sizes)}: pass {'source_' * (name != 'x')}grid= to give this input's shape"
             )
         start, stop = (0, new) if queries is None else queries
         if not 0 <= start <= stop <= new:
@@ -110,17 +116,7 @@ class Mixer(nn.Module):
         """Checks a mask over `tokens`, which end with those of `x`, and zeroes the inputs that take no part."""
         if mask is None:
             return x
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-            given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-            raise TypeError(f"mask must be a torch.bool tensor, True for what takes part, got {given}")
-        if mask.device != x.device:
-            raise ValueError(f"mask must be on x's device, {x.device}, got {mask.device}")
-        padding = x.shape[0], tokens
-        if mask.ndim not in (2, 3) or tuple(mask.shape) != (padding if mask.ndim == 2 else (*padding, tokens)):
-            raise ValueError(
-                f"mask must have shape {padding} for padding or {(*padding, tokens)} for pairs, any class token "
-                f"included, got {tuple(mask.shape)}"
-            )
+        check_mask("mask", mask, x, tokens, tokens)
         present = mask if mask.ndim == 2 else mask.any(1) | mask.any(2)
         return x.where(present[:, tokens - x.shape[1] :, None], 0)
 
@@ -131,11 +127,15 @@ def head_width(dim: int, heads: int, head_dim: int | None) -> int:
     return dim // heads if head_dim is None else checks.integer("head_dim", head_dim)
 
 
-def split_heads(x: Tensor, heads: int, head_dim: int) -> tuple[Tensor, ...]:
-    """A fused projection's parts, each as (batch, heads, tokens, head_dim)."""
-    parts = x.unflatten(2, (x.shape[2] // (heads * head_dim), heads, head_dim)).unbind(2)
-    return tuple([part.transpose(1, 2) for part in parts])
-
-
-def join_heads(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(2)
+def check_mask(name: str, mask: Tensor, x: Tensor, queries: int, keys: int) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"{name} must be a torch.bool tensor, True for what takes part, got {given}")
+    if mask.device != x.device:
+        raise ValueError(f"{name} must be on x's device, {x.device}, got {mask.device}")
+    padding, pairs = (x.shape[0], keys), (x.shape[0], queries, keys)
+    if mask.ndim not in (2, 3) or tuple(mask.shape) != (padding if mask.ndim == 2 else pairs):
+        raise ValueError(
+            f"{name} must have shape {padding} for padding or {pairs} for pairs, any class token included, "
+            f"got {tuple(mask.shape)}"
+        )

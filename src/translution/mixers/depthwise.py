@@ -1,6 +1,7 @@
 """The depthwise layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,9 @@ from torch import Tensor, nn
 from translution import checks
 from translution.geometry import Geometry, Stencil
 from translution.mixers.base import Grid
-from translution.mixers.cache import Cache
 from translution.mixers.dot_product import DotProductMixer
-from translution.ops import fused
+from translution.ops import fused, relative_attention
+from translution.ops.definition import Operand, split_heads
 from translution.ops.window import add_gated_sum
 
 
@@ -30,6 +31,7 @@ class DepthwiseTranslution(DotProductMixer):
         grid: the tokens on each of one to three axes. A call may give another.
         radius: how far δ reaches, for all axes or for each. Unset: 3 on one axis, and 1 on more.
         head_dim: the width of a head. Unset: `dim // heads`.
+        kv_heads: the heads of K and V, each serving a group of queries' heads. Unset: `heads`.
         causal: whether a token sees only itself and those before it, in row-major order.
         class_token: whether one token comes before the grid's.
         conv: False leaves out the second line.
@@ -45,8 +47,9 @@ class DepthwiseTranslution(DotProductMixer):
         heads: int,
         grid: Grid,
         *,
-        radius: int | Sequence[int] | None = None,
+        radius: int | Sequence[int | None] | None = None,
         head_dim: int | None = None,
+        kv_heads: int | None = None,
         causal: bool = False,
         class_token: bool = False,
         conv: bool = True,
@@ -58,22 +61,14 @@ class DepthwiseTranslution(DotProductMixer):
         dtype: torch.dtype | None = None,
     ) -> None:
         geometry = Geometry.create(grid, causal=causal, class_token=class_token, max_distance=max_distance)
-        self.radius = (3 if len(geometry.axes) == 1 else 1) if radius is None else radius
-        super().__init__(
-            dim,
-            heads,
-            geometry,
-            head_dim=head_dim,
-            parts=4,
-            stencil=Stencil.of_radius(geometry, self.radius),
-            conv=checks.flag("conv", conv),
-            rope=rope,
-            dropout=dropout,
-            backend=backend,
-            device=device,
-            dtype=dtype,
+        super().__init__(dim, heads, geometry, head_dim, kv_heads, dropout)
+        self.rope = checks.flag("rope", rope)
+        stencil = Stencil.of_radius(geometry, radius, default=3 if len(geometry.axes) == 1 else 1)
+        widths = self.inner, self.kv_inner, self.kv_inner, self.inner
+        self._add_projections(
+            widths, stencil, conv=checks.flag("conv", conv), backend=backend, device=device, dtype=dtype
         )
-        self.near_weight = self._window_weight(1)
+        self.near_weight = self._window_weight(self.inner)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -81,31 +76,24 @@ class DepthwiseTranslution(DotProductMixer):
         bound = (6 / len(self.near_weight)) ** 0.5
         nn.init.uniform_(self.near_weight, -bound, bound)
 
-    def forward(
-        self,
-        x: Tensor,
-        *,
-        mask: Tensor | None = None,
-        grid: Grid | None = None,
-        cache: Cache | None = None,
-        queries: tuple[int, int] | None = None,
-    ) -> Tensor:
+    def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        x, region = self._checked_input(x, mask, grid, cache, queries)
+        call = self._prepare(x, mask, grid, **internal)
         fused.check_available(self.backend, x)
-
-        q, k, v, gate = self._project(x, mask, region, cache)
-        if queries is not None:
-            q, gate = q[:, queries[0] : queries[1]], gate[:, queries[0] : queries[1]]
+        q, k, v, gate = self._project(call)
         if mask is not None and mask.ndim == 2:
             v = self._zero_padding(v, mask, mask.shape[1])
-        q, k = self._by_head(q), self._by_head(k)
-        if cache is not None:
-            k, v = cache.extend({"k": k, "v": v}, self.geometry.axes[0].max_distance).values()
 
-        far = self._attend_region({"q": q}, {"k": k, "v": self._by_head(v)}, region, mask)
-        near = self._neighbours(region, mask, region.keys[0][0], region.queries)
-        return self.out(add_gated_sum(far, gate, v, self.near_weight, near, self.backend))
+        operands = (Operand(split_heads(part, self.head_dim)) for part in (q, k, v))
+        queries, keys, values = call.operands(*operands)
+        far = relative_attention(queries, keys, values, None, call.pairs, scale=self.head_dim**-0.5, **call.options)
+        assert far.dense is not None
+
+        v = v if call.cache is None else call.cache.after_recent("values", v, self.stencil.behind[0])
+        gate = gate if call.outputs is None else gate[:, call.outputs[0] : call.outputs[1]]
+        near = self._neighbours(call, v, call.pairs.region.queries)
+        mixed = add_gated_sum(far.dense, gate, self._repeat_groups(v), self.near_weight, near, self.backend)
+        return call.result(self.out(mixed), far.weights)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, radius={self.radius}" + ", conv=False" * (self.conv_weight is None)
+        return f"{super().extra_repr()}, radius={self.stencil.behind}" + ", conv=False" * (self.conv_weight is None)

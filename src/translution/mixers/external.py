@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from translution import checks
 from translution.geometry import Region
 from translution.mixers.base import Grid
-from translution.mixers.cache import Features
-from translution.mixers.token_mixer import TokenMixer, query_rows
+from translution.mixers.token_mixer import Features, TokenMixer, query_rows
 
 
 class ExternalAttention(TokenMixer):

@@ -1,24 +1,30 @@
 """The full layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from translution.geometry import Geometry, Region
-from translution.mixers.base import Grid, join_heads
-from translution.mixers.cache import Features
+from translution.geometry import Geometry
+from translution.mixers.base import Grid
 from translution.mixers.translution_base import TranslutionBase
+from translution.ops import relative_attention
+from translution.ops.definition import Operand, Tables, split_heads
 
 
 class Translution(TranslutionBase):
     """Self-attention with its own Q, K and V matrix for every relative offset (arXiv 2510.10060).
+
+        q_ij, k_ij, v_ij = x_i · Tq[δ],  x_j · Tk[δ],  x_j · Tv[δ]        where δ is the offset from j to i
+        y_i = Linear(Σ_j softmax_j(q_ij · k_ij / √head_dim) v_ij)         for each head
 
     Args:
         dim: the width of a token.
         heads: the number of attention heads.
         grid: the shape that the tokens lie on, row-major: a length, or one size per axis.
         head_dim: the width of a head, by default `dim // heads`.
+        kv_heads: the heads of K and V, each serving a group of queries' heads. By default `heads`.
         causal: each token sees only itself and those before it.
         class_token: the input starts with one more token, which has no position.
         relative: which of "q", "k" and "v" have a table. The others are one matrix.
@@ -40,6 +46,7 @@ class Translution(TranslutionBase):
         grid: Grid,
         *,
         head_dim: int | None = None,
+        kv_heads: int | None = None,
         causal: bool = False,
         class_token: bool = False,
         relative: str = "qkv",
@@ -56,31 +63,55 @@ class Translution(TranslutionBase):
         geometry = Geometry.create(
             grid, causal=causal, class_token=class_token, sharing=sharing, radius=radius, max_distance=max_distance
         )
-        super().__init__(dim, heads, geometry, head_dim, rope, dropout, relative, init, backend)
-        self._relative_scores = "q" in relative or "k" in relative
-        if rope and self._relative_scores:
+        super().__init__(dim, heads, geometry, head_dim, kv_heads, dropout)
+        self._set_options(relative, rope, init, backend)
+        if rope and ("q" in relative or "k" in relative):
             raise ValueError(f"rope=True needs relative='v' in the full layer, got {relative!r}; α allows any")
-        self._add_tables(dim, self.inner, device, dtype)
-        self._plain = [letter for letter in "qkv" if letter not in relative]
-        if self._plain:
-            self.proj = nn.Linear(dim, len(self._plain) * self.inner, bias=False, device=device, dtype=dtype)
+        widths = {"q": self.inner, "k": self.kv_inner, "v": self.kv_inner}
+        self._add_tables(dim, widths, device, dtype)
+        self._proj_widths = [0 if letter in relative else width for letter, width in widths.items()]
+        if any(self._proj_widths):
+            self.proj = nn.Linear(dim, sum(self._proj_widths), bias=False, device=device, dtype=dtype)
         self.out = nn.Linear(self.inner, dim, device=device, dtype=dtype)
 
-    def _features(self, x: Tensor) -> tuple[Features, Features]:
-        others = dict(zip(self._plain, self._split_heads(self.proj(x)), strict=True)) if self._plain else {}
-        own = {"x": x} if "q" in self.relative else {"q": others.pop("q")}
-        if "k" in self.relative or "v" in self.relative:
-            others["x"] = x
-        return own, others
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        grid: Grid | None = None,
+        source: Tensor | None = None,
+        source_grid: Grid | None = None,
+        source_mask: Tensor | None = None,
+        **internal: Any,
+    ) -> Tensor:
+        """Mixes the tokens of `x`.
 
-    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
-        if not self._relative_scores:
-            return super()._scores(own, others, region)
-        xq = join_heads(own["q"]) if self.q_table is None else own["x"]
-        xk = join_heads(others["k"]) if self.k_table is None else others["x"]
-        return self._pair_scores(xq * self.head_dim**-0.5, xk, region)
+        Args:
+            x: (batch, tokens, dim), row-major over the grid, after the class token if there is one.
+            mask: True for what takes part: (batch, tokens) for padding, or (batch, tokens, tokens) for pairs.
+            grid: this input's shape, if it is not the one built for. A 1-D layer reads it from `x`.
+            source: (batch, source tokens, dim), for cross-attention: the keys and values come from it.
+            source_grid: its shape. On one axis that is its length; on more, by default that of `x`.
+            source_mask: (batch, source tokens) for its padding, or (batch, tokens, source tokens) for pairs.
 
-    def _values(self, weights: Tensor, others: Features, region: Region) -> Tensor:
-        if self.v_table is None:
-            return super()._values(weights, others, region)
-        return self._pair_values(weights, others["x"], region)
+        Returns:
+            (batch, tokens, dim)
+        """
+        call = self._prepare(x, mask, grid, source, source_grid, source_mask, **internal)
+        xq, xk, xv = call.inputs
+        tables = Tables(self.heads, self.q_table, self._repeat_groups(self.k_table), self._repeat_groups(self.v_table))
+
+        # A letter with no table is projected once, as in attention.
+        q, k, v = call.project(self.proj, self._proj_widths) if any(self._proj_widths) else (None, None, None)
+        if q is None or k is None:
+            queries = Operand(per_pair=xq if q is None else q)
+            keys = Operand(per_pair=xk if k is None else self._repeat_groups(k))
+        else:
+            q, k = split_heads(q, self.head_dim), split_heads(k, self.head_dim)
+            queries, keys = map(Operand, call.rotate(q, k) if self.rope else (q, k))
+        values = Operand(per_pair=xv) if v is None else Operand(split_heads(v, self.head_dim))
+
+        queries, keys, values = call.operands(queries, keys, values)
+        mixed = relative_attention(queries, keys, values, tables, call.pairs, scale=self.head_dim**-0.5, **call.options)
+        return call.result(self.out(mixed.per_pair if v is None else mixed.dense), mixed.weights)

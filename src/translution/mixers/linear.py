@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Region
-from translution.mixers.base import Grid, join_heads, split_heads
-from translution.mixers.cache import Features
-from translution.mixers.token_mixer import TokenMixer, no_autocast, precise, query_rows
+from translution.mixers.base import Grid
+from translution.mixers.token_mixer import Features, TokenMixer, no_autocast, precise, query_rows
+from translution.ops.definition import join_heads, split_heads
 
 _CHUNK = 128  # tokens that a causal Performer takes pair by pair
 _NEVER = -1e30  # the logarithm of a padded key's weight: finite, so that differences of it are
@@ -53,7 +53,7 @@ class Linformer(_LinearCost):
         q, k, v = self.proj(x).chunk(3, -1)
         for_keys, for_values = self.compress[..., self._slots(region, x.device)[1]]
         parts = query_rows(q, region), for_keys.expand(len(x), -1, -1) @ k, for_values.expand(len(x), -1, -1) @ v
-        q, k, v = (split_heads(part, self.heads, self.head_dim)[0] for part in parts)
+        q, k, v = (split_heads(part, self.head_dim) for part in parts)
         rate = self.dropout if self.training else 0.0
         return self.out(join_heads(F.scaled_dot_product_attention(q, k, v, dropout_p=rate)))
 
@@ -86,7 +86,7 @@ class Performer(_LinearCost):
 
     def _features(self, x: Tensor) -> Features:
         """The queries, the logarithms of the keys' features, and the values with a 1 that sums the weights."""
-        q, k, v = map(precise, split_heads(self.proj(x), self.heads, self.head_dim))
+        q, k, v = (precise(split_heads(part, self.head_dim)) for part in self.proj(x).chunk(3, 2))
         k = k * self.head_dim**-0.25
         with no_autocast(x):
             log_k = k @ precise(self.directions).T - k.square().sum(-1, keepdim=True) / 2

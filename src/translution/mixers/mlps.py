@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Region
+from translution.geometry import Pairs, Region
 from translution.mixers.base import Grid, Layout
-from translution.mixers.blockwise import allowed_pairs, fused_attention
-from translution.mixers.cache import Features
-from translution.mixers.token_mixer import TokenMixer, query_rows, zero_padded
+from translution.mixers.token_mixer import Features, TokenMixer, query_rows, zero_padded
+from translution.ops import relative_attention
+from translution.ops.definition import Operand
 
 
 class _BySlot(TokenMixer):
@@ -159,7 +159,7 @@ class AMLP(GMLP):
         return super()._features(x) | dict(zip("qkv", self.proj(x)[:, None].chunk(3, -1), strict=True))
 
     def _gate(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
-        q = query_rows(features["q"], region)
-        allowed = allowed_pairs(self.geometry, region, None if mask is None else mask[:, None, None], q.device)
-        attended = fused_attention(q, features["k"], features["v"], allowed, 0.0, mask is not None)
-        return super()._gate(features, region, mask) + self.lift(attended[:, 0])
+        q, k, v = query_rows(features["q"], region), features["k"], features["v"]
+        pairs = Pairs(self.geometry, region, None if mask is None else mask[:, None, None])
+        attended = relative_attention(Operand(q), Operand(k), Operand(v), None, pairs, scale=q.shape[3] ** -0.5)
+        return super()._gate(features, region, mask) + self.lift(attended.dense)

@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from translution.geometry import Geometry, Region, as_grid
-from translution.mixers.blockwise import allowed_pairs, masked_softmax
+from translution.geometry import Geometry, as_grid
+from translution.geometry.rules import is_unset
+from translution.ops import pairwise
+from translution.ops.definition import Attended, Problem, join_heads
 
 SHAW_RADIUS = 16
 
 
 def sharing_of(position: str, radius: Any, grid: Any) -> dict[str, Any]:
     """The options of a `Geometry` whose rows are those of this position's tables."""
+    radius = None if is_unset(radius) else radius
     if radius is not None and position not in ("shaw", "swin"):
         raise ValueError(f"radius={radius!r} needs position='shaw' or 'swin', got position={position!r}")
     if radius is None and position == "shaw":
@@ -22,23 +25,14 @@ def sharing_of(position: str, radius: Any, grid: Any) -> dict[str, Any]:
 
 
 class PositionTerm(nn.Module):
-    """Changes attention's scores, weights or values by offset. All three are (batch, heads, queries, ...)."""
+    """Attention whose scores, weights or values depend on the offset."""
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()
         self.geometry = geometry
 
-    def scores(self, scores: Tensor, q: Tensor, region: Region) -> Tensor:
-        return scores
-
-    def weights(self, weights: Tensor, region: Region, mask: Tensor | None) -> Tensor:
-        return weights
-
-    def values(self, values: Tensor, weights: Tensor, region: Region) -> Tensor:
-        return values
-
-    def _rows(self, region: Region, device: torch.device) -> Tensor:
-        return self.geometry.row(*region.tokens(device), region.grid)
+    def attend(self, problem: Problem) -> Attended:
+        raise NotImplementedError
 
 
 class Shaw(PositionTerm):
@@ -54,16 +48,14 @@ class Shaw(PositionTerm):
         for table in (self.k_table, self.v_table):
             nn.init.uniform_(table, -1, 1)  # the variance that keys and values start with
 
-    def scores(self, scores: Tensor, q: Tensor, region: Region) -> Tensor:
-        by_row = q @ (self.k_table * q.shape[-1] ** -0.5).T
-        return scores + by_row.gather(-1, self._rows(region, q.device).expand_as(scores))
-
-    def values(self, values: Tensor, weights: Tensor, region: Region) -> Tensor:
-        by_row = weights.new_zeros(*weights.shape[:-1], len(self.v_table))
-        return (
-            values
-            + by_row.scatter_add(-1, self._rows(region, values.device).expand_as(weights), weights) @ self.v_table
-        )
+    def attend(self, problem: Problem) -> Attended:
+        q, scores = problem.queries.dense, pairwise.scores(problem)
+        rows = problem.pairs.rows(scores.device).expand_as(scores)
+        scores = scores + (q @ (self.k_table * problem.scale).T).gather(-1, rows)
+        dense, _, weights, _ = pairwise.weigh_values(problem, pairwise.softmax(problem, scores))
+        assert dense is not None and weights is not None
+        by_row = weights.new_zeros(*weights.shape[:-1], len(self.v_table)).scatter_add(-1, rows, weights)
+        return Attended(dense + join_heads(by_row @ self.v_table), weights=weights)
 
 
 class Swin(PositionTerm):
@@ -77,9 +69,10 @@ class Swin(PositionTerm):
     def reset_parameters(self) -> None:
         nn.init.uniform_(self.bias_table, -0.035, 0.035)  # the paper's deviation of 0.02
 
-    def scores(self, scores: Tensor, q: Tensor, region: Region) -> Tensor:
-        bias = self.bias_table.T.index_select(1, self._rows(region, q.device).flatten())
-        return scores.add_(bias.view(scores.shape[1:]))
+    def attend(self, problem: Problem) -> Attended:
+        scores = pairwise.scores(problem)
+        bias = self.bias_table.T.index_select(1, problem.pairs.rows(scores.device).flatten())
+        return pairwise.weigh_values(problem, pairwise.softmax(problem, scores.add_(bias.view(scores.shape[1:]))))
 
 
 class ConViT(PositionTerm):
@@ -106,7 +99,8 @@ class ConViT(PositionTerm):
         self.direction.copy_(self.direction.new_tensor([[*(2 * side for side in centre), -1] for centre in centres]))
         self.gate.fill_(1)
 
-    def weights(self, weights: Tensor, region: Region, mask: Tensor | None) -> Tensor:
+    def attend(self, problem: Problem) -> Attended:
+        weights, region = pairwise.softmax(problem, pairwise.scores(problem)), problem.pairs.region
         queries, keys = region.tokens(weights.device)
         precise = torch.promote_types(self.direction.dtype, torch.float32)
         offsets = torch.stack(self.geometry.offsets(queries, keys, region.grid)).to(precise)
@@ -114,11 +108,11 @@ class ConViT(PositionTerm):
             offsets = offsets * ((queries > 0) & (keys > 0))
         terms = torch.cat([offsets, offsets.square().sum(0, keepdim=True)])
         scores = (self.direction[:, :, None, None] * terms).sum(1)  # not a product, which autocast would round
-        if mask is not None:
+        if problem.pairs.mask is not None:
             scores = scores.repeat(len(weights), 1, 1, 1)
-        local = masked_softmax(scores, allowed_pairs(self.geometry, region, mask, weights.device), mask is not None)
-        gate = self.gate.sigmoid()[:, None, None]
-        return torch.addcmul((gate * local).to(weights.dtype), weights, (1 - gate).to(weights.dtype))
+        local, gate = pairwise.softmax(problem, scores), self.gate.sigmoid()[:, None, None]
+        mixed = torch.addcmul((gate * local).to(weights.dtype), weights, (1 - gate).to(weights.dtype))
+        return pairwise.weigh_values(problem, mixed)
 
 
 POSITION_TERMS = {"shaw": Shaw, "swin": Swin, "convit": ConViT}

@@ -1,133 +1,139 @@
-"""The steps of every mixer with a softmax over pairs. A subclass gives the features, the scores and the values."""
+"""The base of every mixer with a softmax over pairs: its heads, and the checks that turn a call into a `Call`."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout
 
 from translution import checks
-from translution.geometry import Geometry, Region
-from translution.mixers.base import ABILITIES, Grid, Mixer, head_width, join_heads, split_heads
-from translution.mixers.blockwise import allowed_pairs, attend_in_blocks, mask_of, masked_softmax
-from translution.mixers.cache import Cache, Features
-from translution.ops import rope as rotary
+from translution.geometry import Geometry, Pairs, Region
+from translution.mixers.base import ABILITIES, Grid, Mixer, check_mask, head_width
+from translution.mixers.cache import Cache
+from translution.mixers.call import Call
+from translution.mixers.source import Embedding
 
 
 class SoftmaxMixer(Mixer):
     supports: tuple[str, ...] = tuple(ABILITIES)
+    cross_attends = False  # whether a call may give a `source`
     out: nn.Linear
 
     def __init__(
-        self, dim: int, heads: int, geometry: Geometry, head_dim: int | None, rope: bool, dropout: float
+        self, dim: int, heads: int, geometry: Geometry, head_dim: int | None, kv_heads: int | None, dropout: float
     ) -> None:
         super().__init__(dim, geometry)
         self.heads = checks.integer("heads", heads)
+        self.kv_heads = self.heads if kv_heads is None else checks.integer("kv_heads", kv_heads)
+        if self.heads % self.kv_heads:
+            raise ValueError(f"kv_heads must divide heads={heads}, got {kv_heads}")
         self.head_dim = head_width(self.dim, self.heads, head_dim)
-        self.inner = self.heads * self.head_dim
-        self.rope = checks.flag("rope", rope)
+        self.inner, self.kv_inner = self.heads * self.head_dim, self.kv_heads * self.head_dim
         self.dropout = checks.probability("dropout", dropout)
-        able = {
-            "left_padding": not geometry.absolute,
-            "smaller": all(axis.sharing != "wrap" for axis in geometry.axes),
-            "larger": all(axis.any_length for axis in geometry.axes),
-        }
-        self.supports = tuple(ability for ability in ABILITIES if able.get(ability, True))
+        self.rope, self.backend = False, "auto"
 
-    def why_not(self, ability: str) -> str:
-        if self.geometry.absolute:
-            return "sharing=absolute ties weights to slots"
-        return "its tables fit the grid that it was built for; sharing=clip or sharing=log with a radius fits any"
-
-    def forward(
-        self,
-        x: Tensor,
-        *,
-        mask: Tensor | None = None,
-        grid: Grid | None = None,
-        cache: Cache | None = None,
-        queries: tuple[int, int] | None = None,
+    def attention_weights(
+        self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **source: Any
     ) -> Tensor:
-        """Mixes the tokens of `x`.
-
-        Args:
-            x: (batch, tokens, dim), row-major over the grid, after the class token if there is one.
-            mask: True for what takes part: (batch, tokens) for padding, or (batch, tokens, tokens) for pairs.
-            grid: this input's shape, if it is not the one built for. A 1-D layer reads it from `x`.
-            cache: for the models' own use: earlier tokens. `x` then holds the new ones, and `mask` covers all.
-            queries: for the models' own use: the span of `x`'s tokens to compute outputs for.
-
-        Returns:
-            (batch, tokens, dim)
-        """
-        own, others, region = self._prepare(x, mask, grid, cache, queries)
-        return self.out(self._attend_region(own, others, region, mask))
-
-    def attention_weights(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None) -> Tensor:
-        """The weights that `forward` uses, before dropout, as (batch, heads, tokens, tokens)."""
-        own, others, region = self._prepare(x, mask, grid, None, None)
-        return self._weights(own, others, region, mask_of(mask, region))
+        """The weights that `forward` uses, before dropout, as (batch, heads, queries, keys)."""
+        return self.forward(x, mask=mask, grid=grid, **source, need_weights=True, dropout=False)[1]
 
     def extra_repr(self) -> str:
         flags = {"causal": self.geometry.causal, "class_token": self.geometry.class_token, "rope": self.rope}
         extras = "".join(f", {name}=True" for name, value in flags.items() if value)
-        return f"dim={self.dim}, heads={self.heads}, grid={self.geometry.grid}{extras}"
+        grouped = f", kv_heads={self.kv_heads}" * (self.kv_heads != self.heads)
+        return f"dim={self.dim}, heads={self.heads}{grouped}, grid={self.geometry.grid}{extras}"
 
-    def _features(self, x: Tensor) -> tuple[Features, Features]:
-        """What each token brings as a query, and as a key. "q", "k" and "v" are (batch, heads, tokens, head_dim)."""
-        raise NotImplementedError
-
-    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
-        """Scaled scores, as a new (batch, heads, queries, keys) tensor."""
-        return (own["q"] * self.head_dim**-0.5) @ others["k"].mT
-
-    def _values(self, weights: Tensor, others: Features, region: Region) -> Tensor:
-        """The weighted values, as (batch, queries, heads × head_dim)."""
-        return join_heads(weights @ others["v"])
-
-    def _split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        return split_heads(x, self.heads, self.head_dim)
+    def _repeat_groups(self, x: Any) -> Any:
+        """Widens a last axis of `kv_heads × head_dim` to `heads × head_dim`. None stays None."""
+        if x is None or self.kv_heads == self.heads:
+            return x
+        return (
+            x.unflatten(-1, (self.kv_heads, self.head_dim))
+            .repeat_interleave(self.heads // self.kv_heads, -2)
+            .flatten(-2)
+        )
 
     def _prepare(
-        self, x: Tensor, mask: Tensor | None, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None
-    ) -> tuple[Features, Features, Region]:
-        x, region = self._checked_input(x, mask, grid, cache, queries)
-        own, others = self._placed_features(x, mask, region, cache)
-        if queries is not None:
-            own = {name: feature[..., queries[0] : queries[1], :] for name, feature in own.items()}
-        if cache is not None:
-            others = cache.extend(others, self.geometry.axes[0].max_distance)
-        return own, others, region
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        grid: Grid | None,
+        source: Tensor | None = None,
+        source_grid: Grid | None = None,
+        source_mask: Tensor | None = None,
+        *,
+        cache: Cache | None = None,
+        queries: tuple[int, int] | None = None,
+        value_source: Tensor | None = None,
+        bias: Tensor | None = None,
+        need_weights: bool = False,
+        dropout: bool = True,
+    ) -> Call:
+        """Checks a call. The keywords are the `internal` ones of `forward`, for the models and the adapters.
 
-    def _placed_features(
-        self, x: Tensor, mask: Tensor | None, region: Region, cache: Cache | None
-    ) -> tuple[Features, Features]:
-        """`_features`, and whatever then depends on where the tokens lie."""
-        own, others = self._features(x)
-        if self.rope:
-            start = region.keys[0][1] - x.shape[1]
-            own["q"], others["k"] = rotary.rotate(own["q"], others["k"], region.grid, self.geometry.class_token, start)
-        return own, others
-
-    def _checked_input(
-        self, x: Tensor, mask: Tensor | None, grid: Grid | None, cache: Cache | None, queries: tuple[int, int] | None
-    ) -> tuple[Tensor, Region]:
-        """Checks a call. Returns `x` with its padding zeroed, and where the queries and keys lie."""
+        Args:
+            cache: earlier tokens. `x` then holds the new ones, and `mask` covers all.
+            queries: the span of `x`'s tokens to compute outputs for.
+            value_source: where the values come from, if not from `source`.
+            bias: added to the scores. It broadcasts over (batch, heads, queries, keys).
+            need_weights: whether `forward` returns the attention weights too.
+            dropout: False turns dropout off in training.
+        """
         region = self._region(x, grid, cache, queries)
-        bias = self.out.bias
-        if x.device != bias.device:
-            raise ValueError(f"x must be on the layer's device, {bias.device}, got {x.device}")
-        if x.dtype != bias.dtype and (x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type)):
-            raise TypeError(f"x must have the layer's dtype, {bias.dtype}, got {x.dtype}")
-        return self._zero_padding(x, mask, region.keys[0][1]), region
-
-    def _weights(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
-        scores = self._scores(own, others, region)
-        return masked_softmax(scores, allowed_pairs(self.geometry, region, mask, scores.device), mask is not None)
-
-    def _attend_region(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
-        return attend_in_blocks(self._attend, own, others, self.geometry, region, mask)
-
-    def _attend(self, own: Features, others: Features, region: Region, mask: Tensor | None) -> Tensor:
-        weights = self._weights(own, others, region, mask)
-        return self._values(
-            dropout(weights, self.dropout) if self.training and self.dropout else weights, others, region
+        self._check_placement("x", x)
+        (first, end), (start, stop) = region.keys[0], region.queries
+        x = self._zero_padding(x, mask, end)
+        pair_mask = (
+            None
+            if mask is None
+            else mask[:, None, None, first:]
+            if mask.ndim == 2
+            else mask[:, None, start:stop, first:]
         )
+        rate = self.dropout if self.training and dropout else 0.0
+        options = {"dropout": rate, "backend": self.backend, "need_weights": need_weights}
+        pairs = Pairs(self.geometry, region, pair_mask, bias)
+        call = Call((x, x, x), pairs, mask, end - x.shape[1], queries, cache, options)
+        if source is not None:
+            return self._with_source(call, source, value_source, source_grid, source_mask)
+        if source_grid is not None or source_mask is not None:
+            raise ValueError("source_grid and source_mask describe a source, but source is None")
+        return call
+
+    def _with_source(
+        self, call: Call, source: Tensor, value_source: Tensor | None, grid: Grid | None, mask: Tensor | None
+    ) -> Call:
+        x, own_grid, bias = call.inputs[0], call.pairs.region.grid, call.pairs.bias
+        if not self.cross_attends:
+            raise ValueError(f"{type(self).__name__} takes no source; Translution and AlphaTranslution do")
+        if call.cache is not None or call.outputs is not None or (call.mask is not None and call.mask.ndim == 3):
+            raise ValueError("with a source, mask is the padding of x alone, and source_mask takes the pairs")
+        grid = self._region(source, own_grid if grid is None and len(own_grid) > 1 else grid, None, None, "source").grid
+        self._check_placement("source", source)
+        if source.shape[0] != x.shape[0] or (value_source is not None and value_source.shape != source.shape):
+            raise ValueError(f"the source's keys and values must have one shape, with x's batch of {x.shape[0]}")
+        sources = [source] if value_source is None else [source, value_source]
+        if mask is not None:
+            check_mask("source_mask", mask, source, x.shape[1], source.shape[1])
+            sources = [part.where((mask if mask.ndim == 2 else mask.any(1))[..., None], 0) for part in sources]
+
+        common = tuple(map(max, own_grid, grid))
+        queries, keys = (Embedding(sizes, common, self.geometry.class_token) for sizes in (own_grid, grid))
+        if mask is None and (keys.pads or self.geometry.limited):  # under a max_distance, a query may have no keys
+            mask = source.new_ones(source.shape[:2], dtype=torch.bool)
+        if mask is not None:
+            mask = keys.pad(mask[:, None] if mask.ndim == 2 else queries.pad(mask, 1), 2)[:, None]
+        if bias is not None:
+            bias = keys.pad(queries.pad(bias.expand(-1, -1, x.shape[1], source.shape[1]), 2), 3)
+        x, sources = queries.pad(x, 1), [keys.pad(part, 1) for part in sources]
+        pairs = Pairs(self.geometry, Region(common, (0, x.shape[1]), ((0, sources[0].shape[1]),)), mask, bias)
+        return call._replace(inputs=(x, sources[0], sources[-1]), pairs=pairs, embeddings=(queries, keys))
+
+    def _check_placement(self, name: str, x: Tensor) -> None:
+        bias = getattr(self.out, "bias", None)
+        if not isinstance(bias, Tensor):  # a quantised or wrapped Linear makes its own checks
+            return
+        if x.device != bias.device:
+            raise ValueError(f"{name} must be on the layer's device, {bias.device}, got {x.device}")
+        if x.dtype != bias.dtype and (x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type)):
+            raise TypeError(f"{name} must have the layer's dtype, {bias.dtype}, got {x.dtype}")

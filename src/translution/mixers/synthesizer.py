@@ -1,15 +1,18 @@
 """The Synthesizer (arXiv 2005.00743): attention whose scores need not compare tokens."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Region
+from translution.geometry import Geometry
 from translution.mixers.base import Grid
-from translution.mixers.cache import Features
 from translution.mixers.softmax import SoftmaxMixer
+from translution.ops import pairwise
+from translution.ops.blockwise import in_blocks
+from translution.ops.definition import Attended, Operand, Problem, split_heads
 
 KINDS = ("dense", "random", "fixed", "factorised-dense", "factorised-random", "dot")
 
@@ -76,7 +79,7 @@ class Synthesizer(SoftmaxMixer):
         dropout: float = 0.0,
     ) -> None:
         geometry = Geometry.create(grid, causal=causal, class_token=class_token)
-        super().__init__(dim, heads, geometry, head_dim, False, dropout)
+        super().__init__(dim, heads, geometry, head_dim, None, dropout)
         self.supports = ("causal", "class_token", "padding", "pairs", "smaller")
         kinds = [
             checks.one_of("kind", part, KINDS) for part in str(kind).replace("factorized", "factorised").split("/")
@@ -103,17 +106,25 @@ class Synthesizer(SoftmaxMixer):
     def why_not(self, ability: str) -> str:
         return "its scores belong to slots"
 
-    def _features(self, x: Tensor) -> tuple[Features, Features]:
-        *qk, v = self._split_heads(self.proj(x))
-        return ({"x": x, "q": qk[0]}, {"k": qk[1], "v": v}) if self.dot else ({"x": x}, {"v": v})
+    def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
+        """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
+        call = self._prepare(x, mask, grid, **internal)
+        parts = call.project(self.proj, [self.inner * self.dot, self.inner * self.dot, self.inner])
+        q, k, v = (None if part is None else split_heads(part, self.head_dim) for part in parts)
+        queries, keys, values = call.operands(Operand(q, call.inputs[0]), Operand(k), Operand(v))
+        problem = Problem(queries, keys, values, None, call.pairs, self.head_dim**-0.5, **call.options)
+        mixed = in_blocks(self._attend, problem)
+        return call.result(self.out(mixed.dense), mixed.weights)
 
-    def _scores(self, own: Features, others: Features, region: Region) -> Tensor:
-        x = own["x"]
-        terms = [part(x, *self._slots(region, x.device)) for part in self.parts]
+    def _attend(self, problem: Problem) -> Attended:
+        x, v = problem.queries.per_pair, problem.values.dense
+        assert x is not None and v is not None
+        terms = [part(x, *self._slots(problem.pairs.region, x.device)) for part in self.parts]
         if self.dot:
-            terms.append(super()._scores(own, others, region))
+            terms.append(pairwise.scores(problem))
         scores = terms[0]
         if self.shares is not None:
             shares = self.shares.softmax(0)[..., None, None]
             scores = sum((term * share for term, share in zip(terms[1:], shares[1:], strict=True)), scores * shares[0])
-        return scores.expand(len(x), -1, -1, -1).to(others["v"].dtype).contiguous()
+        scores = scores.expand(len(x), -1, -1, -1).to(v.dtype).contiguous()
+        return pairwise.weigh_values(problem, pairwise.softmax(problem, scores))

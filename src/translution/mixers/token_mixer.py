@@ -8,7 +8,9 @@ from torch import Tensor
 from translution import checks
 from translution.geometry import Geometry, Region
 from translution.mixers.base import Grid, Mixer, head_width
-from translution.mixers.cache import Cache, Features
+from translution.mixers.cache import Cache
+
+Features = dict[str, Tensor]  # per-token tensors by name, with the tokens on the last axis but one
 
 
 class TokenMixer(Mixer):
@@ -71,7 +73,7 @@ class TokenMixer(Mixer):
             mask = mask[:, first:] if mask.ndim == 2 else mask[:, first:, first:]
         features = self._features(x)
         if cache is not None:
-            features = cache.extend(features, self._reach)
+            features = dict(zip(features, cache.extend([*features.values()], self._reach), strict=True))
         return self._mix_region(features, region, mask)
 
     def extra_repr(self) -> str:

@@ -1,18 +1,24 @@
 """Choosing a language model's next tokens, step by step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from translution.mixers.cache import Cache
 from translution.models.config import bounded_integer
+from translution.models.text import TextModel
 
-if TYPE_CHECKING:
-    from translution.models.gpt import GPT
+
+class ModelCache:
+    """One cache per block, and the number of tokens that they have seen."""
+
+    def __init__(self, layers: Sequence[Cache]) -> None:
+        self.layers = layers
+        self.length = 0
 
 
 class Sampler:
@@ -54,7 +60,13 @@ class Sampler:
 
 
 def stream_tokens(
-    model: "GPT", ids: Tensor, mask: Tensor | None, steps: int, sampler: Sampler, stop_token: int | None, cached: bool
+    model: TextModel,
+    ids: Tensor,
+    mask: Tensor | None,
+    steps: int,
+    sampler: Sampler,
+    stop_token: int | None,
+    cache: ModelCache | None,
 ) -> Iterator[Tensor]:
     """Checks the request now, and returns the iterator that carries it out."""
     bounded_integer("max_new_tokens", steps, least=0, most=2**63 - 1)
@@ -69,14 +81,19 @@ def stream_tokens(
         mask = None if mask.all() else mask
     for mixer in model.mixers if mask is not None else ():
         mixer.require("left_padding", ", so pass them singly")
-    return _steps(model, ids.long(), mask, steps, sampler, stop_token, cached)
+    return _steps(model, ids.long(), mask, steps, sampler, stop_token, cache)
 
 
 def _steps(
-    model: "GPT", ids: Tensor, mask: Tensor | None, steps: int, sampler: Sampler, stop_token: int | None, cached: bool
+    model: TextModel,
+    ids: Tensor,
+    mask: Tensor | None,
+    steps: int,
+    sampler: Sampler,
+    stop_token: int | None,
+    cache: ModelCache | None,
 ) -> Iterator[Tensor]:
     window = None if model.any_length else model.config.context
-    cache = model.new_cache() if cached else None
     stopped = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     modules = list(model.modules())
     for _ in range(steps):

@@ -1,6 +1,6 @@
 """The causal language model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from translution.mixers.cache import Cache
 from translution.models.base import check_mask
 from translution.models.config import GPTConfig
-from translution.models.generation import Sampler, stream_tokens
+from translution.models.generation import ModelCache, Sampler, stream_tokens
 from translution.models.text import TextModel
 
 
@@ -24,7 +24,7 @@ class GPT(TextModel):
         self.head = nn.Linear(config.dim, config.vocab, bias=False)
 
     def forward(
-        self, ids: Tensor, *, mask: Tensor | None = None, cache: "ModelCache | None" = None, last_only: bool = False
+        self, ids: Tensor, *, mask: Tensor | None = None, cache: ModelCache | None = None, last_only: bool = False
     ) -> Tensor:
         """(batch, tokens) ids in, (batch, tokens, vocab) logits out; (batch, 1, vocab) with `last_only`.
 
@@ -42,7 +42,7 @@ class GPT(TextModel):
             x = self.norm(x[:, -1:] if last_only else x)
         return self.head(self.head_norm(x))
 
-    def new_cache(self) -> "ModelCache":
+    def new_cache(self) -> ModelCache:
         """An empty cache, for feeding one batch to `forward` piece by piece."""
         return ModelCache([Cache() for _ in self.blocks])
 
@@ -66,7 +66,7 @@ class GPT(TextModel):
             check_mask(mask, ids.shape[0], ids.shape[1], "tokens")
         self._check_range(ids if mask is None or mask.ndim == 3 else ids[mask])
         sampler = Sampler(temperature, top_k, top_p, seed, generator, ids.device)
-        return stream_tokens(self, ids, mask, max_new_tokens, sampler, stop_token, cache)
+        return stream_tokens(self, ids, mask, max_new_tokens, sampler, stop_token, self.new_cache() if cache else None)
 
     def generate(
         self,
@@ -105,11 +105,3 @@ class GPT(TextModel):
 
     def _embed(self, inputs: Tensor, mask: Tensor | None, seen: int = 0) -> tuple[Tensor, dict[str, Any]]:
         return self.dropout(self._look_up(inputs, mask, seen)), {"mask": mask}
-
-
-class ModelCache:
-    """One cache per block, and the number of tokens that they have seen."""
-
-    def __init__(self, layers: Sequence[Cache]) -> None:
-        self.layers = layers
-        self.length = 0

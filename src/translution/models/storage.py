@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from translution import atomic
 from translution.models.base import Model
 from translution.models.build import assemble, build_empty, check_shapes
 from translution.models.config import ModelConfig, config_from_dict
@@ -79,18 +80,15 @@ def save_state(config: ModelConfig, state: Mapping[str, Tensor], folder: str | o
 
     folder = Path(folder).expanduser()
     _refuse_foreign(folder / CONFIG)
-    staging = folder / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    try:
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic.staging(folder, _STAGING) as staging:
         (staging / CONFIG).write_text(text, encoding="utf-8")
-        save_file(tensors, staging / WEIGHTS, metadata={"config": hashlib.sha256(text.encode()).hexdigest()[:16]})
+        try:
+            save_file(tensors, staging / WEIGHTS, metadata={"config": hashlib.sha256(text.encode()).hexdigest()[:16]})
+        except SafetensorError as error:
+            raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
         shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # safetensors ignores the umask
         _commit(staging, folder)
-    except SafetensorError as error:
-        raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _refuse_foreign(path: Path) -> None:
@@ -109,10 +107,10 @@ def _commit(staging: Path, folder: Path) -> None:
         kept = _kept_config(folder, weights)
     if kept is not None and not kept.exists() and (folder / CONFIG).exists():
         shutil.copyfile(folder / CONFIG, staging / kept.name)
-        _publish(staging / kept.name, kept)
+        atomic.publish(staging / kept.name, kept)
     try:
-        _publish(staging / CONFIG, folder / CONFIG)
-        _publish(staging / WEIGHTS, folder / WEIGHTS)
+        atomic.publish(staging / CONFIG, folder / CONFIG)
+        atomic.publish(staging / WEIGHTS, folder / WEIGHTS)
     except BaseException:
         if kept is not None and (staging / WEIGHTS).exists():
             with suppress(OSError):
@@ -120,12 +118,6 @@ def _commit(staging: Path, folder: Path) -> None:
         raise
     for stale in folder.glob(".config-*.json"):
         stale.unlink()
-
-
-def _publish(source: Path, target: Path) -> None:
-    with source.open("rb+") as file:
-        os.fsync(file.fileno())
-    os.replace(source, target)
 
 
 def _kept_config(folder: Path, weights: Any) -> Path:

@@ -1,6 +1,7 @@
-"""The two differentiable primitives that both layers are made of."""
+"""The operator under the layers, the two differentiable primitives under it, and their back ends."""
 
 from translution.ops.dispatch import BACKENDS
+from translution.ops.operator import relative_attention
 from translution.ops.primitives import pair_scores, pair_values
 
-__all__ = ["BACKENDS", "pair_scores", "pair_values"]
+__all__ = ["BACKENDS", "pair_scores", "pair_values", "relative_attention"]

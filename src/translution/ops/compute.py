@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from translution.ops import dispatch, far
+from translution.ops import dispatch, far_rows
 from translution.ops.planning import describe, expect, plan_scores, plan_values
 
 
@@ -26,7 +26,7 @@ def scores_forward(
     inputs = _contiguous(xq, xk, tq, tk)
     with _no_autocast(xq):
         scores = _backend(name, xq).scores_forward(plan, *inputs, heads)  # type: ignore[call-arg]
-        far.scores_forward(plan, scores, *inputs)
+        far_rows.scores_forward(plan, scores, *inputs)
     return scores
 
 
@@ -41,7 +41,7 @@ def scores_backward(
         return [torch.zeros_like(x) for x in inputs[1:] if x is not None]
     with _no_autocast(xq):
         grads = _backend(name, xq).scores_backward(plan, *inputs)
-        far.scores_backward(plan, grads, *inputs)
+        far_rows.scores_backward(plan, grads, *inputs)
     return [x for x in grads if x is not None]
 
 
@@ -52,7 +52,7 @@ def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, reg
     inputs = _contiguous(weights, x, table)
     with _no_autocast(x):
         out = _backend(name, x).values_forward(plan, *inputs)
-        far.values_forward(plan, out, *inputs)
+        far_rows.values_forward(plan, out, *inputs)
     return out
 
 
@@ -66,7 +66,7 @@ def values_backward(
         return [torch.zeros_like(tensor) for tensor in inputs[1:]]
     with _no_autocast(x):
         grads = _backend(name, x).values_backward(plan, *inputs)
-        far.values_backward(plan, grads, *inputs)
+        far_rows.values_backward(plan, grads, *inputs)
     return list(grads)
 
 

@@ -1,4 +1,4 @@
-"""α's dense branch and softmax in one native call. Wherever this cannot run, plain PyTorch does the same."""
+"""The path for α on a CPU: the dense part's scores, the softmax and the dense values in one native call."""
 
 import ctypes
 from typing import Any
@@ -6,37 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from translution.ops import native
-from translution.ops.fused import can_run, last_contiguous
+from translution.ops import native, pairwise
+from translution.ops.definition import Attended, Problem, join_heads, repeat_heads
+from translution.ops.fused import can_run
 
-_VIEWS = ("q", "k", "v", "weights", "pairs_in", "out", "allowed", "bias_grad", "q_grad", "k_grad", "v_grad")
 _FEWEST_QUERIES = 8  # for fewer, as in decoding, rearranging the keys costs more than it saves
 
 
-class View(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3)]
-
-
-class _Call(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in ("batch", "heads", "queries", "keys", "head_dim", "threads")),
-        ("scale", ctypes.c_double),
-        *((name, View) for name in _VIEWS),
-    ]
-
-
-def takes(backend: str, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether `attend` can run on these, and is likely to pay."""
-    if not can_run(backend, q, k, v):
+def supports(problem: Problem) -> bool:
+    (q, xq), (k, _), (v, _) = problem[:3]
+    if q is None or xq is None or k is None or v is None or problem.dropout or problem.pairs.bias is not None:
         return False
-    batch, heads, queries, _ = q.shape
-    return queries >= _FEWEST_QUERIES and batch * heads >= torch.get_num_threads()
+    return (
+        can_run(problem.backend, q, k, v, xq)
+        and q.shape[2] >= _FEWEST_QUERIES
+        and q.shape[0] * q.shape[1] >= torch.get_num_threads()
+    )
 
 
-def attend(
+def attend(problem: Problem) -> Attended:
+    (q, _), (k, _), (v, _), bias = *problem[:3], pairwise.per_pair_scores(problem)
+    assert q is not None and k is not None and v is not None and bias is not None
+    k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    weights, dense = biased_attention(bias.float(), q, k, v, problem.pairs.allowed(q.device), problem.scale)
+    return Attended(join_heads(dense), pairwise.per_pair_values(problem, weights), weights)
+
+
+def biased_attention(
     bias: Tensor, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """`weights = softmax(bias + scale · q · kᵀ)` over the allowed pairs, and `weights · v`. Ask `takes` first.
+    """`weights = softmax(bias + scale · q · kᵀ)` over the allowed pairs, and `weights · v`.
 
     `q`, `k` and `v` are (batch, heads, tokens, head_dim). A query with no allowed key gets zeros.
     """
@@ -54,16 +53,11 @@ def attend(
 
 
 def _run(scale: float, **tensors: Tensor | None) -> None:
-    held = {name: last_contiguous(x) for name, x in tensors.items() if x is not None}
-    views = {name: View(x.data_ptr(), x.stride()[:3]) for name, x in held.items()}
-    call = _Call(*held["weights"].shape, held["q"].shape[3], torch.get_num_threads(), scale, **views)
+    held = {name: native.last_contiguous(x) for name, x in tensors.items() if x is not None}
+    call = native.struct("DenseCall")(**{name: native.view(x) for name, x in held.items()})
+    call.batch, call.heads, call.queries, call.keys = held["weights"].shape
+    call.head_dim, call.threads, call.scale = held["q"].shape[3], torch.get_num_threads(), scale
     native.check(native.kernels().dense(ctypes.byref(call)), held["q"])
-
-
-def token_major(like: Tensor) -> Tensor:
-    """A new (batch, heads, tokens, head_dim) tensor whose heads can be joined without a copy."""
-    _, heads, tokens, head_dim = like.shape
-    return like.new_empty_strided(like.shape, (tokens * heads * head_dim, head_dim, heads * head_dim, 1))
 
 
 class _Attend(torch.autograd.Function):
@@ -71,7 +65,7 @@ class _Attend(torch.autograd.Function):
     def forward(
         ctx: Any, bias: Tensor, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        weights, out = bias.new_empty(bias.shape), token_major(q)
+        weights, out = bias.new_empty(bias.shape), native.token_major(q)
         _run(scale, q=q, k=k, v=v, weights=weights, pairs_in=bias, out=out, allowed=allowed)
         ctx.save_for_backward(q, k, v, weights)
         ctx.scale = scale
@@ -81,7 +75,7 @@ class _Attend(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, weights_grad: Tensor, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, weights = ctx.saved_tensors
-        grads = torch.empty_like(weights), token_major(q), token_major(k), token_major(v)
-        named = dict(zip(_VIEWS[-4:], grads, strict=True))
+        grads = torch.empty_like(weights), *map(native.token_major, (q, k, v))
+        named = dict(zip(("bias_grad", "q_grad", "k_grad", "v_grad"), grads, strict=True))
         _run(ctx.scale, q=q, k=k, v=v, weights=weights, pairs_in=weights_grad, out=out_grad, **named)
         return *grads, None, None

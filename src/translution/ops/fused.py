@@ -56,10 +56,6 @@ def run_kernel(operator: Operator, *inputs: Tensor | None) -> tuple[Tensor, ...]
     return _Kernel.apply(operator, *inputs) if torch.is_grad_enabled() else operator.forward(*inputs)
 
 
-def last_contiguous(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
 class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: Operator, *inputs: Tensor | None) -> tuple[Tensor, ...]:

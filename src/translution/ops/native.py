@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterable
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,21 +15,7 @@ from translution.geometry import PairPlan
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _INVALID, _OUT_OF_RESOURCES = 1, 2
-
-
-class _Side(ctypes.Structure):
-    _fields_ = [("tokens", ctypes.c_int64), *((name, ctypes.c_void_p) for name in ("x", "table", "sums", "table_grad"))]
-
-
-class _Call(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in ("batch", "heads", "rows", "width_in", "width_out", "threads", "count")),
-        ("runs", ctypes.c_void_p),
-        ("queries", _Side),
-        ("keys", _Side),
-        ("pairs_in", ctypes.c_void_p),
-        ("pairs_out", ctypes.c_void_p),
-    ]
+_SCALARS = {"Index": ctypes.c_int64, "double": ctypes.c_double}
 
 
 @cache
@@ -57,6 +43,36 @@ def kernels() -> ctypes.CDLL:
 
 
 @cache
+def struct(name: str) -> Any:
+    """The ctypes form of a struct in `csrc/`, built from its declarations. Members that are left out are zero."""
+    declared = libraries()["baseline"].fields
+    declared.restype = ctypes.c_char_p
+    fields = []
+    for declaration in declared(name.encode()).decode().split(";")[:-1]:
+        kind, members = re.findall(r"(?:const )?(\w+)(.*)", declaration)[0]
+        for pointer, member, count in re.findall(r"(\*?) ?(\w+)(?:\[(\d+)\])?", members):
+            element: Any = ctypes.c_void_p if pointer else _SCALARS.get(kind) or struct(kind)
+            fields.append((member, element * int(count) if count else element))
+    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+
+
+def view(x: Tensor) -> tuple[int, tuple[int, ...]]:
+    """A `View` of (batch, heads, tokens, width), or of (batch, tokens, width). The last axis must be contiguous."""
+    strides = x.stride()
+    return x.data_ptr(), strides[:3] if len(strides) == 4 else (strides[0], 0, strides[1])
+
+
+def last_contiguous(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def token_major(like: Tensor) -> Tensor:
+    """A new (batch, heads, tokens, head_dim) tensor whose heads can be joined without a copy."""
+    _, heads, tokens, head_dim = like.shape
+    return like.new_empty_strided(like.shape, (tokens * heads * head_dim, head_dim, heads * head_dim, 1))
+
+
+@cache
 def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return f"it needs CPU tensors, got {device}"
@@ -68,7 +84,7 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 class _Operands(NamedTuple):
-    """One side's tensors, in `_Side`'s order."""
+    """One side's tensors, named as in `Side`."""
 
     x: Any = None
     table: Any = None
@@ -93,8 +109,8 @@ def _gradients(side: _Operands, x: Tensor, table: Tensor | None) -> tuple[Tensor
     return side.sums.to(x.dtype), None if table is None else side.table_grad.to(table.dtype)
 
 
-def addresses(tensors: Iterable[Tensor | None]) -> list[int | None]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+def address(x: Tensor | None) -> int | None:
+    return None if x is None else x.data_ptr()
 
 
 def _run(
@@ -107,9 +123,14 @@ def _run(
     write: Tensor | None,
 ) -> None:
     x, table = keys.x, queries.table if keys.table is None else keys.table
-    sides = [_Side(tokens, *addresses(side)) for tokens, side in zip(plan.region.shape, (queries, keys), strict=True)]
-    sizes = len(x), heads, *table.shape, torch.get_num_threads(), len(plan.runs)
-    call = _Call(*sizes, plan.runs.ctypes.data, *sides, *addresses((read, write)))
+    query_side, key_side = (
+        struct("Side")(tokens=tokens, **{name: address(tensor) for name, tensor in side._asdict().items()})
+        for tokens, side in zip(plan.region.shape, (queries, keys), strict=True)
+    )
+    call = struct("Call")(batch=len(x), heads=heads, queries=query_side, keys=key_side, threads=torch.get_num_threads())
+    call.rows, call.width_in, call.width_out = table.shape
+    call.runs, call.run_count = plan.runs.ctypes.data, len(plan.runs)
+    call.pairs_in, call.pairs_out = address(read), address(write)
     check(getattr(kernels(), name)(ctypes.byref(call), x.element_size()), x)
 
 

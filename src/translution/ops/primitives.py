@@ -5,6 +5,7 @@ An op takes its geometry as text and its region as integers, and looks its plan 
 """
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from translution.geometry import Geometry, Region
+from translution.hooks import when_imported
 from translution.ops import compute, reference
+from translution.ops.autograd import refuse_forward_mode, register_derivatives
 
 
 def pair_scores(
@@ -32,9 +35,9 @@ def pair_scores(
     """
     if backend == "reference":
         return reference.pair_scores(xq, xk, tq, tk, heads, geometry, region)
-    _refuse_tangents(xq, xk, tq, tk)
-    xq, xk = _autocast(xq), _autocast(xk)
-    return torch.ops.translution.pair_scores(xq, xk, tq, tk, heads, geometry.text, _flat(region), backend)
+    _refuse_unsupported(xq, xk, tq, tk)
+    xq, xk = autocast(xq), autocast(xk)
+    return _scores(xq, xk, tq, tk, heads, geometry.text, _flat(region), backend)
 
 
 def pair_values(
@@ -46,12 +49,12 @@ def pair_values(
     """
     if backend == "reference":
         return reference.pair_values(weights, x, table, geometry, region)
-    _refuse_tangents(weights, x, table)
-    weights, x = _autocast(weights), _autocast(x)
-    return torch.ops.translution.pair_values(weights, x, table, geometry.text, _flat(region), backend)
+    _refuse_unsupported(weights, x, table)
+    weights, x = autocast(weights), autocast(x)
+    return _values(weights, x, table, geometry.text, _flat(region), backend)
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     """Casts an activation as a matrix product would. Tables stay as they are: a cast copy of them would be huge."""
     kind = x.device.type
     if kind == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
@@ -59,11 +62,13 @@ def _autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind))
 
 
-def _refuse_tangents(*inputs: Tensor | None) -> None:
-    """PyTorch would drop them at a custom op without a word."""
+def _refuse_unsupported(*inputs: Tensor | None) -> None:
+    """At a custom op, PyTorch would drop tangents without a word, and its tracer would fail on an assertion."""
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot trace a layer with tables; use torch.export.export or torch.compile")
     for x in inputs:
         if x is not None and unpack_dual(x).tangent is not None:
-            raise RuntimeError("only backend='reference' has forward-mode derivatives")
+            refuse_forward_mode()
 
 
 def _flat(region: Region) -> list[int]:
@@ -74,40 +79,26 @@ def _like(*inputs: Tensor | None) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in inputs if x is not None]
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
-    raise RuntimeError("only backend='reference' has second derivatives")
-
-
 _library = torch.library.Library("translution", "DEF")
 
 
 def _register(
     name: str, inputs: str, count: int, forward: Callable[..., Any], backward: Callable[..., Any], fake: Any
-) -> None:
+) -> Callable[..., Tensor]:
     """Defines an op whose first `count` inputs are tensors or None, and the op for their gradients."""
+    # Exported programs store these names.
     inputs += ", str geometry, SymInt[] window, str backend"
     _library.define(f"{name}({inputs}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
     _library.define(f"{name}_backward(Tensor grad, {inputs}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
     _library.impl(name, forward, "CompositeExplicitAutograd")
     _library.impl(f"{name}_backward", backward, "CompositeExplicitAutograd")
     op, backward_op = getattr(torch.ops.translution, name), getattr(torch.ops.translution, f"{name}_backward")
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:count])
-        ctx.options = inputs[count:]
-
-    def differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        tensors = ctx.saved_tensors
-        grads = iter(backward_op(grad, *tensors, *ctx.options))
-        return *(None if x is None else next(grads) for x in tensors), *(None for _ in ctx.options)
-
     torch.library.register_fake(op.default, fake, lib=_library)
     torch.library.register_fake(backward_op.default, lambda grad, *args: _like(*args[:count]), lib=_library)
-    torch.library.register_autograd(op.default, differentiate, setup_context=save, lib=_library)
-    torch.library.register_autograd(backward_op.default, _refuse_second_derivative, lib=_library)
+    return register_derivatives(op.default, backward_op.default, count, _library)
 
 
-_register(
+_scores = _register(
     "pair_scores",
     "Tensor xq, Tensor xk, Tensor? tq, Tensor? tk, int heads",
     4,
@@ -115,7 +106,7 @@ _register(
     compute.scores_backward,
     lambda xq, xk, tq, tk, heads, *_: xq.new_empty(xq.shape[0], heads, xq.shape[1], xk.shape[1]),
 )
-_register(
+_values = _register(
     "pair_values",
     "Tensor weights, Tensor x, Tensor table",
     3,
@@ -123,3 +114,4 @@ _register(
     compute.values_backward,
     lambda weights, x, table, *_: x.new_empty(x.shape[0], weights.shape[2], table.shape[2]),
 )
+when_imported("torch.utils.flop_counter", lambda: import_module("translution.ops.flops"))

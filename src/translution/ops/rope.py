@@ -21,15 +21,18 @@ def rotate(q: Tensor, k: Tensor, grid: tuple[int, ...], class_token: bool, start
     turned, and nor is an odd head's last channel.
     """
     half, precise = q.shape[-1] // 2, torch.promote_types(q.dtype, torch.float32)
-    position = (torch.arange(start, start + q.shape[-2], device=q.device) - int(class_token)).clamp(min=0)
+    position = (torch.arange(start, start + max(q.shape[-2], k.shape[-2]), device=q.device) - int(class_token)).clamp(
+        min=0
+    )
     parts = []
     for axis, coordinate in enumerate(coordinates(position, (_ENDLESS, *grid[1:]))):
         count = half // len(grid) + (axis < half % len(grid))
         parts.append(coordinate[:, None] * BASE ** (torch.arange(count, device=q.device, dtype=precise) / -count))
     angles = torch.cat(parts, 1)
-    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+    cosines, sines = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
 
     def turn(x: Tensor) -> Tensor:
+        cos, sin = cosines[: x.shape[-2]], sines[: x.shape[-2]]
         a, b, odd = x.split([half, half, x.shape[-1] % 2], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, odd], -1)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from translution.geometry import Neighbours
 from translution.geometry.stencil import MAX_AXES
 from translution.ops import rope, window_kernel
+from translution.ops.definition import join_heads, split_heads
 from translution.ops.fused import can_run, run_kernel
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
@@ -22,13 +23,19 @@ _KERNEL_DTYPES = (torch.float32, torch.float64)
 
 
 def convolve_and_rotate(
-    x: Tensor, weight: Tensor | None, near: Neighbours, *, parts: int, head_dim: int, position: int, backend: str
+    x: Tensor,
+    weight: Tensor | None,
+    near: Neighbours,
+    widths: tuple[int, ...],
+    head_dim: int,
+    position: int,
+    backend: str,
 ) -> tuple[Tensor, ...]:
-    """`x + window_sum(x, weight)`, cut into `parts` along the channels.
+    """`x + window_sum(x, weight)`, cut along the channels into parts of these `widths`.
 
     Unless `head_dim` is 0, RoPE turns the heads of the first two parts. `position` is that of the first token of `x`.
     """
-    operator = _Convolve(near, parts, head_dim, position, backend)
+    operator = _Convolve(near, widths, head_dim, position, backend)
     tensors, suits = ((x,), len(near.grid) <= MAX_AXES) if weight is None else ((x, weight), near.pairs is None)
     if suits and can_run(backend, *tensors, dtypes=_KERNEL_DTYPES):
         return run_kernel(operator, x, weight)
@@ -74,7 +81,7 @@ def _by_definition(x: Tensor, weight: Tensor, near: Neighbours) -> Tensor:
 
 class _Convolve(NamedTuple):
     near: Neighbours
-    parts: int
+    widths: tuple[int, ...]
     head_dim: int
     position: int
     backend: str
@@ -84,18 +91,16 @@ class _Convolve(NamedTuple):
         assert x is not None
         stencil, grid, (start, stop), _ = self.near
         y = x[:, start:stop] if weight is None else x[:, start:stop] + window_sum(x, weight, self.near, self.backend)
-        parts = y.chunk(self.parts, 2)
+        parts = y.split_with_sizes(self.widths, 2)
         if not self.head_dim:
             return parts
-        q, k = (
-            part.unflatten(2, (part.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2) for part in parts[:2]
-        )
+        q, k = split_heads(parts[0], self.head_dim), split_heads(parts[1], self.head_dim)
         turned = rope.rotate(q, k, grid, stencil.class_token, self.position + start)
-        return *(part.transpose(1, 2).flatten(2) for part in turned), *parts[2:]
+        return *map(join_heads, turned), *parts[2:]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, weight = inputs
-        return window_kernel.forward(x, weight, self.near, self.parts, (self.head_dim, self.position))
+        return window_kernel.forward(x, weight, self.near, self.widths, (self.head_dim, self.position))
 
     def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = inputs
@@ -112,7 +117,7 @@ class _Gate(NamedTuple):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         base, gate, x, weight = inputs
-        return window_kernel.forward(x, weight, self.near, base=base, gate=gate)
+        return window_kernel.forward(x, weight, self.near, (x.shape[2],), base=base, gate=gate)
 
     def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         _, gate, x, weight = inputs

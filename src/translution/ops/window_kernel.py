@@ -1,8 +1,10 @@
 """Hands the tensors of `ops/window.py` to `csrc/window.h`. Decoding calls this for each token, so it is kept lean."""
 
-import struct
+import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,27 +13,22 @@ from translution.geometry import Neighbours, Stencil
 from translution.geometry.stencil import MAX_AXES
 from translution.ops import native
 
-# `WindowCall`: sizes, the window's shape, the weight and its gradient, then nine operands of an address and two strides.
-_CALL = struct.Struct("9q 12q 2P" + " P2q" * 9)
-_MOST_PARTS = 4
-
 
 def forward(
     x: Tensor,
     weight: Tensor | None,
     near: Neighbours,
-    parts: int = 1,
+    widths: tuple[int, ...],
     rope: tuple[int, int] = (0, 0),
-    base: Tensor | None = None,
-    gate: Tensor | None = None,
+    **gating: Tensor,
 ) -> tuple[Tensor, ...]:
-    """The parts of the result. `rope` is the head's width and the first token's position."""
-    shape = x.shape[0], near.outputs[1] - near.outputs[0], x.shape[2] // parts
-    if base is not None and gate is not None and not base.shape == gate.shape == shape:
-        raise ValueError(f"base and gate must have shape {shape}, got {tuple(base.shape)} and {tuple(gate.shape)}")
-    results = [x.new_empty(shape) for _ in range(parts)]
-    _run(x, weight, None, near, rope, (None, base, gate, None), results)
-    return tuple(results)
+    """The result's parts. `rope` is a head's width and the first token's position; `gating` is `base` and `gate`."""
+    batch, count = x.shape[0], near.outputs[1] - near.outputs[0]
+    if gating and not gating["base"].shape == gating["gate"].shape == (batch, count, *widths):
+        raise ValueError(f"base and gate must have shape {(batch, count, *widths)}, got {gating['gate'].shape}")
+    results = tuple([x.new_empty((batch, count, width)) for width in widths])
+    _run(x, weight, None, near, widths, rope, gating, results)
+    return results
 
 
 def backward(
@@ -43,17 +40,22 @@ def backward(
     gate: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `x`, `weight` and `gate`."""
-    x_grad, weight_grad, gate_grad = (None if t is None else t.new_empty(t.shape) for t in (x, weight, gate))
-    _run(x, weight, weight_grad, near, rope, (x_grad, None, gate, gate_grad), grads)
-    return x_grad, weight_grad, gate_grad
+    operands = {"x_grad": x.new_empty(x.shape)}
+    if gate is not None:
+        operands |= {"gate": gate, "gate_grad": gate.new_empty(gate.shape)}
+    weight_grad = None if weight is None else weight.new_empty(weight.shape)
+    _run(x, weight, weight_grad, near, tuple([grad.shape[2] for grad in grads]), rope, operands, grads)
+    return operands["x_grad"], weight_grad, operands.get("gate_grad")
 
 
 @lru_cache(maxsize=64)
-def _axes(stencil: Stencil) -> tuple[tuple[int, ...], int]:
-    """The stencil's part of a call, and how many rows its weight has."""
+def _template(stencil: Stencil, widths: tuple[int, ...]) -> tuple[Any, tuple[int, int]]:
+    """What all of a layer's calls have in common, and the shape of its weight."""
     missing = (0,) * (MAX_AXES - len(stencil.behind))
-    flags = len(stencil.behind), stencil.class_token, stencil.causal
-    return (*missing, *stencil.behind, *missing, *stencil.ahead, *flags), len(stencil.offsets)
+    call = native.struct("WindowCall")(parts=len(widths), ends=tuple(accumulate(widths)), rank=len(stencil.behind))
+    call.behind, call.ahead = missing + stencil.behind, missing + stencil.ahead
+    call.class_token, call.causal, call.grid = stencil.class_token, stencil.causal, (1,) * MAX_AXES
+    return call, (len(stencil.offsets), sum(widths))
 
 
 def _run(
@@ -61,27 +63,27 @@ def _run(
     weight: Tensor | None,
     weight_grad: Tensor | None,
     near: Neighbours,
+    widths: tuple[int, ...],
     rope: tuple[int, int],
-    operands: Sequence[Tensor | None],
+    operands: dict[str, Tensor],
     results: Sequence[Tensor],
 ) -> None:
-    """`operands` is the gradient of `x`, the base, the gate and the gate's gradient."""
-    (batch, tokens, channels), (stencil, grid, (start, stop), _), parts = x.shape, near, len(results)
-    axes, rows = _axes(stencil)
-    fields = [batch, tokens, torch.get_num_threads(), start, stop - start, parts, channels // parts, *rope]
-    fields += (1,) * (MAX_AXES - len(grid)) + grid + axes
+    template, shape = _template(near.stencil, widths)
+    call, held = type(template).from_buffer_copy(template), []
+    call.batch, call.tokens, channels = x.shape
+    call.first, call.count = near.outputs[0], near.outputs[1] - near.outputs[0]
+    (call.head_dim, call.position), call.threads = rope, torch.get_num_threads()
+    call.grid[MAX_AXES - len(near.grid) :] = near.grid
+    if channels != shape[1] or (weight is not None and weight.shape != shape):
+        given = x.shape if weight is None else weight.shape
+        raise ValueError(f"the window's weight and channels must have shape {shape}, got {tuple(given)}")
     if weight is not None:
-        weight = weight.contiguous()
-        if weight.shape != (rows, channels):
-            raise ValueError(f"the window's weight must have shape {(rows, channels)}, got {tuple(weight.shape)}")
-    fields += 0 if weight is None else weight.data_ptr(), 0 if weight_grad is None else weight_grad.data_ptr()
-    copies = []  # alive until the kernel returns
-    for tensor in (x, *operands, *results, *[None] * (_MOST_PARTS - parts)):
-        if tensor is None:
-            fields += 0, 0, 0
-            continue
+        held.append(weight := weight.contiguous())
+        call.weight, call.weight_grad = weight.data_ptr(), native.address(weight_grad)
+    for index, tensor in enumerate((*results, x, *operands.values())):
         if (strides := tensor.stride())[2] != 1:
-            copies.append(tensor := tensor.contiguous())
+            held.append(tensor := tensor.contiguous())
             strides = tensor.stride()
-        fields += tensor.data_ptr(), strides[0], strides[1]
-    native.check(native.kernels().window(_CALL.pack(*fields), x.element_size()), x)
+        rows = call.out[index] if index < len(results) else getattr(call, ("x", *operands)[index - len(results)])
+        rows.data, rows.batch_stride, rows.token_stride = tensor.data_ptr(), strides[0], strides[1]
+    native.check(native.kernels().window(ctypes.byref(call), x.element_size()), x)

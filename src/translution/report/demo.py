@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from translution.atomic import replacing
 from translution.data.description import ImageDescription, load_description
-from translution.data.files import replacing, require
+from translution.data.files import require
 from translution.data.options import Canvas
 from translution.data.pixels import normalised
 from translution.models.storage import load

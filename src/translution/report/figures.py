@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from translution.data.files import replacing, require
+from translution.atomic import replacing
+from translution.data.files import require
 
 _STYLE = {
     "text.parse_math": False,  # a $ in a user's text is a dollar sign

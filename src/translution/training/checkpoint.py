@@ -16,9 +16,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from translution.atomic import replacing
 from translution.models.base import Model
 from translution.models.storage import save_state
-from translution.training.folder import CHECKPOINT, RUN, VERSION, check_version, replacing
+from translution.training.folder import CHECKPOINT, RUN, STAGING, VERSION, check_version
 from translution.training.parallel import fill, gather
 from translution.training.stopwatch import Stopwatch
 from translution.training.world import World
@@ -47,7 +48,7 @@ def save_checkpoint(
     header |= {name: repr(value) for name, value in asdict(clock).items()}
     with world.together():
         if world.first:
-            with replacing(folder / CHECKPOINT) as path:
+            with replacing(folder / CHECKPOINT, STAGING) as path:
                 try:
                     save_file(tensors, path, metadata=header)
                 except SafetensorError as error:

@@ -2,13 +2,14 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+
+from translution.atomic import replacing
 
 FORMAT = "translution-run"
 VERSION = 1
@@ -19,7 +20,7 @@ TENSORBOARD = "tensorboard"
 
 # run.json is removed first, so that a half-removed run is never taken for one that can be resumed.
 _FILES = (RUN, CHECKPOINT, "config.json", "model.safetensors", "data.json", "tokenizer.json", LOG)
-_STAGING = ".writing"
+STAGING = ".writing"
 
 
 def existing_files(folder: Path) -> list[str]:
@@ -52,21 +53,6 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then replaces `path` in one step. Until then `path` stays whole."""
-    staging = path.parent / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    try:
-        yield staging / path.name
-        with (staging / path.name).open("rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(staging / path.name, path)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
 def check_version(path: Path, header: Any, expected: str) -> None:
     if not isinstance(header, dict) or header.get("format") != expected:
         raise ValueError(f"{path} is not from a translution run: expected the format {expected!r}")
@@ -78,7 +64,7 @@ def check_version(path: Path, header: Any, expected: str) -> None:
 
 
 def write_run(folder: Path, record: dict[str, Any]) -> None:
-    with replacing(folder / RUN) as path:
+    with replacing(folder / RUN, STAGING) as path:
         path.write_text(json.dumps({"format": FORMAT, "version": VERSION, **record}, indent=2) + "\n", encoding="utf-8")
 
 
