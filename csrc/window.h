@@ -48,7 +48,7 @@ struct WindowCall {
   bool valid() const {
     if (std::min({batch, threads, count, parts, rank}) < 1 || parts > kMostParts || rank > kAxes) return false;
     for (Index part = 0; part < parts; ++part) {
-      if (width(part) < 1 || (head_dim && width(part) % head_dim)) return false;
+      if (width(part) < 1 || (head_dim && part < kRotatedParts && width(part) % head_dim)) return false;
     }
     return first >= 0 && first + count <= tokens && tokens == grid[0] * grid[1] * grid[2] + class_token;
   }

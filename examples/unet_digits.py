@@ -93,9 +93,8 @@ def main(arguments: list[str] | None = None) -> dict[tuple[int, int], float]:
         with torch.no_grad():
             right, ink = model(images).argmax(1) == targets, targets != BACKGROUND
         scores[height, width] = right[ink].float().mean().item()
-        print(
-            f"{height} × {width}: {scores[height, width]:.1%} of the digits' pixels are right, and {right[~ink].float().mean():.1%} of the background"
-        )
+        print(f"{height} × {width}: {scores[height, width]:.1%} of the digits' pixels are right,", end=" ")
+        print(f"and {right[~ink].float().mean():.1%} of the background")
     return scores
 
 

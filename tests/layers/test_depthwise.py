@@ -47,13 +47,13 @@ def formula(layer, x, grid, box, mask):
 
     features = x @ layer.proj.weight.T
     features = features if layer.conv_weight is None else features + window_sum(features, layer.conv_weight)
-    q, k, v, *gate = features.split(layer.inner, 2)
+    q, k, v, gate = features.tensor_split([n * layer.inner for n in (1, 2, 3)], 2)
     q, k, by_head = (part.unflatten(2, (layer.heads, -1)) for part in (q, k, v))
     q, k = (turned(q), turned(k)) if layer.rope else (q, k)
     scores = torch.einsum("bihd,bjhd->bhij", q, k) / layer.head_dim**0.5
     weights = scores.masked_fill(~(allowed.tril() if causal else allowed)[:, None], -torch.inf).softmax(-1).nan_to_num()
     mixed = torch.einsum("bhij,bjhd->bihd", weights, by_head).flatten(2)
-    return layer.out(mixed + gate[0] * window_sum(v, layer.near_weight) if gate else mixed), weights
+    return layer.out(mixed) + (gate * window_sum(x, layer.near_weight) if gate.shape[2] else 0), weights
 
 
 @settings(max_examples=60)
@@ -87,9 +87,9 @@ def test_the_formula(data, primer, order):
 def test_the_state_dict(grid, options, rows):
     state = DepthwiseTranslution(10, 2, grid, head_dim=3, **options).state_dict()
     assert {key: tuple(value.shape) for key, value in state.items()} == {
-        "proj.weight": (24, 10),
-        "conv_weight": (rows, 24),
-        "near_weight": (rows, 6),
+        "proj.weight": (28, 10),
+        "conv_weight": (rows, 28),
+        "near_weight": (rows, 10),
         "out.weight": (10, 6),
         "out.bias": (10,),
     }

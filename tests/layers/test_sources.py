@@ -142,8 +142,8 @@ def test_grouped_heads_equal_repeated_ones(mixer, masked):
             if "translution" in mixer
             else "qkvg"[: 3 + (mixer == "depthwise")]
         )
-        parts = (weight if name == "proj.weight" else weight.T).split([4 if c in "kv" else 8 for c in letters])
-        wide = torch.cat([part if len(part) == 8 else part[[0, 1, 0, 1, 2, 3, 2, 3]] for part in parts])
+        parts = (weight if name == "proj.weight" else weight.T).split([{"q": 8, "g": 10}.get(c, 4) for c in letters])
+        wide = torch.cat([part if len(part) > 4 else part[[0, 1, 0, 1, 2, 3, 2, 3]] for part in parts])
         return wide if name == "proj.weight" else wide.T
 
     plain.load_state_dict({name: repeated(name, weight) for name, weight in grouped.state_dict().items()})

@@ -21,6 +21,8 @@ class Cache:
         if name in self._recent:
             _check_batch(self._recent[name], x)
             x = torch.cat([self._recent[name], x], 1)
+        else:
+            x = x.clone()  # it may be the caller's, to overwrite with the next token
         kept = min(keep, x.shape[1])
         self._recent[name] = x.narrow(1, x.shape[1] - kept, kept)
         return x

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from translution.geometry import Pairs
+from translution.geometry import Pairs, Stencil
 from translution.geometry.rules import Span
 from translution.mixers.cache import Cache
 from translution.mixers.source import Embedding
@@ -37,10 +37,18 @@ class Call(NamedTuple):
         """RoPE, on (batch, heads, tokens, head_dim)."""
         return rope.rotate(q, k, self.pairs.region.grid, self.pairs.geometry.class_token, self.start)
 
+    def output_rows(self, x: Tensor) -> Tensor:
+        """The part of `x`, with the input's tokens on its last axis but one, for the tokens that get an output."""
+        return x if self.outputs is None else x[..., self.outputs[0] : self.outputs[1], :]
+
+    def with_recent(self, name: str, x: Tensor, stencil: Stencil) -> Tensor:
+        """`x`, after any cached tokens that its convolution reaches."""
+        return x if self.cache is None else self.cache.after_recent(name, x, stencil.behind[0])
+
     def operands(self, queries: Operand, keys: Operand, values: Operand) -> tuple[Operand, Operand, Operand]:
         """Keeps the queries that get an output, and puts any cached keys and values before the new ones."""
         if self.outputs is not None:
-            queries = Operand(*[None if x is None else x[..., self.outputs[0] : self.outputs[1], :] for x in queries])
+            queries = Operand(*[None if x is None else self.output_rows(x) for x in queries])
         if self.cache is not None:
             held = self.cache.extend([*keys, *values], self.pairs.geometry.axes[0].max_distance)
             keys, values = Operand(held[0], held[1]), Operand(held[2], held[3])

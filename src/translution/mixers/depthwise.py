@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from translution import checks
 from translution.geometry import Geometry, Stencil
@@ -20,7 +20,7 @@ class DepthwiseTranslution(DotProductMixer):
 
         q, k, v, g = x · W
         q_i ← q_i + Σ_δ q_{i−δ} ⊙ conv_weight[δ]        and likewise k, v and g, each with its own channels
-        y_i = Linear(Attention(RoPE q, RoPE k, v)_i + g_i ⊙ Σ_δ v_{i−δ} ⊙ near_weight[δ])
+        y_i = Linear(Attention(RoPE q, RoPE k, v)_i) + g_i ⊙ Σ_δ x_{i−δ} ⊙ near_weight[δ]
 
     The second line is the convolution of Primer (arXiv 2109.08668) and CvT (arXiv 2103.15808). Masked tokens and places
     off the grid count as zero, and a class token has no neighbours. No weight depends on the grid's size.
@@ -64,36 +64,28 @@ class DepthwiseTranslution(DotProductMixer):
         super().__init__(dim, heads, geometry, head_dim, kv_heads, dropout)
         self.rope = checks.flag("rope", rope)
         stencil = Stencil.of_radius(geometry, radius, default=3 if len(geometry.axes) == 1 else 1)
-        widths = self.inner, self.kv_inner, self.kv_inner, self.inner
+        widths = self.inner, self.kv_inner, self.kv_inner, self.dim
         self._add_projections(
             widths, stencil, conv=checks.flag("conv", conv), backend=backend, device=device, dtype=dtype
         )
-        self.near_weight = self._window_weight(self.inner)
+        self.near_weight = self._window_weight(self.dim)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        bound = (6 / len(self.near_weight)) ** 0.5
-        nn.init.uniform_(self.near_weight, -bound, bound)
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
         call = self._prepare(x, mask, grid, **internal)
         fused.check_available(self.backend, x)
         q, k, v, gate = self._project(call)
-        if mask is not None and mask.ndim == 2:
-            v = self._zero_padding(v, mask, mask.shape[1])
 
-        operands = (Operand(split_heads(part, self.head_dim)) for part in (q, k, v))
-        queries, keys, values = call.operands(*operands)
+        # Far: ordinary attention.
+        queries, keys, values = call.operands(*(Operand(split_heads(part, self.head_dim)) for part in (q, k, v)))
         far = relative_attention(queries, keys, values, None, call.pairs, scale=self.head_dim**-0.5, **call.options)
-        assert far.dense is not None
 
-        v = v if call.cache is None else call.cache.after_recent("values", v, self.stencil.behind[0])
-        gate = gate if call.outputs is None else gate[:, call.outputs[0] : call.outputs[1]]
-        near = self._neighbours(call, v, call.pairs.region.queries)
-        mixed = add_gated_sum(far.dense, gate, self._repeat_groups(v), self.near_weight, near, self.backend)
-        return call.result(self.out(mixed), far.weights)
+        # Near: a diagonal matrix for each offset, and a weight for each channel that the query chooses.
+        x, gate = call.with_recent("input", call.inputs[0], self.stencil), call.output_rows(gate)
+        near = self._neighbours(call, x, call.pairs.region.queries)
+        y = add_gated_sum(self.out(far.dense), gate, x, self.near_weight, near, self.backend)
+        return call.result(y, far.weights)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, radius={self.stencil.behind}" + ", conv=False" * (self.conv_weight is None)

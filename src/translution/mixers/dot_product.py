@@ -31,9 +31,8 @@ class DotProductMixer(SoftmaxMixer):
         self.conv_weight = self._window_weight(sum(widths)) if conv else None
 
     def reset_parameters(self) -> None:
-        if self.conv_weight is not None:
-            bound = len(self.conv_weight) ** -0.5
-            nn.init.uniform_(self.conv_weight, -bound, bound)
+        for weight in self.parameters(recurse=False):  # a row for each offset, drawn as PyTorch draws a convolution
+            nn.init.uniform_(weight, -(len(weight) ** -0.5), len(weight) ** -0.5)
 
     def _window_weight(self, channels: int) -> nn.Parameter:
         return nn.Parameter(self.out.bias.new_empty(len(self.stencil.offsets), channels))
@@ -43,8 +42,7 @@ class DotProductMixer(SoftmaxMixer):
         features, weight, end = self.proj(call.inputs[0]), self.conv_weight, call.pairs.region.keys[0][1]
         if weight is None and not self.rope:
             return features.split_with_sizes(self.widths, 2)
-        if call.cache is not None and weight is not None:
-            features = call.cache.after_recent("features", features, self.stencil.behind[0])
+        features = features if weight is None else call.with_recent("features", features, self.stencil)
         near, first = self._neighbours(call, features, (call.start, end)), end - features.shape[1]
         return convolve_and_rotate(features, weight, near, self.widths, self.head_dim * self.rope, first, self.backend)
 

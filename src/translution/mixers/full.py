@@ -115,3 +115,13 @@ class Translution(TranslutionBase):
         queries, keys, values = call.operands(queries, keys, values)
         mixed = relative_attention(queries, keys, values, tables, call.pairs, scale=self.head_dim**-0.5, **call.options)
         return call.result(self.out(mixed.per_pair if v is None else mixed.dense), mixed.weights)
+
+    def _repeat_groups(self, x: Any) -> Any:
+        """Widens a last axis of `kv_heads × head_dim` to `heads × head_dim`. None stays None."""
+        if x is None or self.kv_heads == self.heads:
+            return x
+        return (
+            x.unflatten(-1, (self.kv_heads, self.head_dim))
+            .repeat_interleave(self.heads // self.kv_heads, -2)
+            .flatten(-2)
+        )

@@ -43,16 +43,6 @@ class SoftmaxMixer(Mixer):
         grouped = f", kv_heads={self.kv_heads}" * (self.kv_heads != self.heads)
         return f"dim={self.dim}, heads={self.heads}{grouped}, grid={self.geometry.grid}{extras}"
 
-    def _repeat_groups(self, x: Any) -> Any:
-        """Widens a last axis of `kv_heads × head_dim` to `heads × head_dim`. None stays None."""
-        if x is None or self.kv_heads == self.heads:
-            return x
-        return (
-            x.unflatten(-1, (self.kv_heads, self.head_dim))
-            .repeat_interleave(self.heads // self.kv_heads, -2)
-            .flatten(-2)
-        )
-
     def _prepare(
         self,
         x: Tensor,

@@ -113,7 +113,7 @@ class _Gate(NamedTuple):
 
     def stock(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         base, gate, x, weight = inputs
-        return (base + gate * window_sum(x, weight, self.near, self.backend),)
+        return (base + gate * window_sum(x.to(gate.dtype), weight, self.near, self.backend),)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         base, gate, x, weight = inputs
