@@ -8,6 +8,7 @@ for a table with `<!-- figures: NAME -->` or `<!-- figures: NAME VIEW -->`, and 
 
 import json
 import re
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,14 @@ STYLE = (
 
 # Test accuracy in arXiv 2510.10060, for vit-a: static to static, dynamic to dynamic, and static to dynamic.
 PUBLISHED = {"attention": (98.48, 92.64, 18.18), "alpha": (98.48, 97.31, 34.90), "translution": (98.60, 97.35, 36.40)}
+
+HEADLINE = {
+    "depthwise-bytes": "WikiText-2 bytes, dim 64 × 2 (perplexity)",
+    "depthwise-larger": "the same, dim 128 × 4",
+    "depthwise-muon": "the same, dim 64 × 2, with Muon",
+    "depthwise-bpe": "WikiText-2 in 4,096 BPE tokens (perplexity)",
+    "depthwise-cifar": "CIFAR-10, dim 48 × 3 (accuracy)",
+}
 
 Lines = list[list[str]]
 
@@ -70,6 +79,30 @@ def paper(results: Record) -> Lines:
     return [titles, *([model, *(cell(model, column) for column in range(3))] for model in models)]
 
 
+def timed(results: Record) -> Lines:
+    """A comparison at equal time, with the rates that were tried and the processor time that the runs took."""
+    titles, rows = cells(results)
+    kept = [titles.index(title) for title in ("mixer", quality_title(results), "seeds", "parameters", "steps")]
+
+    def more(entry: Record) -> list[str]:
+        tried = sorted(trial["rate"] for trial in entry["search"]) or [entry["rate"]]
+        rates = ", ".join(f"**{rate:g}**" if rate == entry["rate"] else f"{rate:g}" for rate in tried)
+        return [rates, f"{statistics.fmean(run['cpu_seconds'] for run in entry['runs']):,.0f}"]
+
+    lines = ([*(row[n].text for n in kept), *more(entry)] for row, entry in zip(rows, results["entries"], strict=True))
+    return [[*(titles[n] for n in kept), "rates", "CPU seconds"], *lines]
+
+
+def headline() -> Lines:
+    """The depthwise layer and its rivals, with a row for each study that has figures."""
+    mixers, lines = ["depthwise", "RoPE", "Primer"], []
+    for name, title in HEADLINE.items():
+        if (HERE / "figures" / f"{name}.json").exists():
+            scores = {row[0].text: row[1].text for row in cells(finished(name))[1]}
+            lines.append([title, *(scores.get(mixer, "") for mixer in mixers)])
+    return [["data and model", *mixers], *lines]
+
+
 def label(entry: Record) -> str:
     """A matched entry goes by what it was given, which is shorter than its name."""
     given = {"time": f"{entry['steps']:,} steps", "parameters": f"dim {entry['dim']}"}.get(entry["options"]["match"])
@@ -93,8 +126,8 @@ def generated() -> Iterator[tuple[Path, str]]:
     """Every page and picture, with the text that the stored figures give it."""
 
     def table(match: re.Match[str]) -> str:
-        view = {None: whole, "paper": paper}[match[3]]
-        return match[1] + markdown_table(view(finished(match[2])), left=1)
+        view = {None: whole, "paper": paper, "timed": timed}[match[3]]
+        return match[1] + markdown_table(headline() if match[2] == "headline" else view(finished(match[2])), left=1)
 
     for path in PAGES:
         page = path.read_text(encoding="utf-8")

@@ -28,7 +28,11 @@ def test_every_mixer_trains_inside_timm(mixer):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), labels).backward()
         optimizer.step()
-    assert all(parameter.grad.any() for parameter in model.parameters() if parameter.requires_grad)
+    idle = [
+        name for name, parameter in model.named_parameters() if parameter.requires_grad and not parameter.grad.any()
+    ]
+    # Only the class token leaves the last block, and it has no neighbours.
+    assert idle == [f"blocks.{len(model.blocks) - 1}.attn.mixer.near_weight"] * (mixer == "depthwise")
     assert torch.equal(model(x).argmax(1), labels)
 
 

@@ -242,4 +242,4 @@ def test_blocks_keep_no_tokens_by_tokens_tensor(options):
 @relative
 def test_the_far_fields_memory_grows_with_the_tokens(kind):
     layer = kind(4, 1, 8, causal=True, sharing="clip", radius=2)
-    assert kept_for_backward(layer, 5000) < 10.1 * kept_for_backward(layer, 500)
+    assert kept_for_backward(layer, 4000) < 10.1 * kept_for_backward(layer, 400)

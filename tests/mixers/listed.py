@@ -12,7 +12,7 @@ VARIANTS = [
     "attention:position=rope,taps=4",
     "attention:position=shaw,taps=3",
     "depthwise:radius=1,rope=false,max_distance=2",
-    "depthwise:radius=9,backend=torch",
+    "depthwise:radius=7,kv_heads=1",
     "depthwise:conv=false",
     *(f"synthesizer:kind={kind}" for kind in ("random", "fixed", "factorised-dense", "factorised-random")),
     "synthesizer:kind=dense/random/dot",

@@ -7,8 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from translution import Translution
-from translution.mixers import relative
-from translution.ops import compute, primitives
+from translution.ops import compute, pairwise, primitives
 
 PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm}
 
@@ -57,8 +56,8 @@ def unwrapped(forward, backward, tensors):
 
 def test_few_large_calls_in_little_memory_and_no_waits(monkeypatch):
     """A meta tensor has no values, so any step that waited to read one would raise."""
-    monkeypatch.setattr(relative, "pair_scores", unwrapped(compute.scores_forward, compute.scores_backward, 4))
-    monkeypatch.setattr(relative, "pair_values", unwrapped(compute.values_forward, compute.values_backward, 3))
+    monkeypatch.setattr(pairwise, "pair_scores", unwrapped(compute.scores_forward, compute.scores_backward, 4))
+    monkeypatch.setattr(pairwise, "pair_values", unwrapped(compute.values_forward, compute.values_backward, 3))
     monkeypatch.setattr(compute, "_no_autocast", lambda x: torch.autocast("cpu", enabled=False))
     layer = Translution(192, 3, (14, 14), class_token=True, backend="torch", device="meta")
     x = torch.empty(8, 197, 192, device="meta", requires_grad=True)

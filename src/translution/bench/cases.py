@@ -72,6 +72,9 @@ SUITES = {
     "long": [
         text("translution:sharing=clip,radius=16", 2048, 1),
         text("translution:sharing=clip,radius=16", 16_384, 1),
+        text("alpha:sharing=clip,radius=16", 8192, 1),
+        text("alpha:sharing=clip,radius=16", 6000, 1),
+        text("alpha:sharing=clip,radius=1", 6000, 1),
         text("translution:sharing=clip,radius=16,max_distance=64", 2048, 1),
         text("translution:sharing=clip,radius=16,max_distance=64", 20_480, 1),
         text("alpha:max_distance=64", 2048, 1),

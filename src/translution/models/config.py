@@ -72,11 +72,16 @@ class ModelConfig:
     def to_dict(self) -> dict[str, Any]:
         """The config as JSON holds it. A back end is a choice of the machine, so it is left out."""
         values = {field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.name != "mixers"}
-        mixers = [
-            {"name": spec.name, **{key: _plain(value) for key, value in spec.options.items() if key != "backend"}}
-            for spec in self.mixers
-        ]
-        return {"family": self.family, **values, "mixers": mixers}
+        return {"family": self.family, **values, "mixers": [*map(_stored, self.mixers)]}
+
+
+def _stored(spec: MixerSpec) -> dict[str, Any]:
+    """Options that the format's first release lacks are left out while unset, so that it can read such a model."""
+    newer = ("kv_heads", "taps") if spec.name == "attention" else ("kv_heads",)
+    kept = {
+        key: value for key, value in spec.options.items() if key != "backend" and not (key in newer and value is None)
+    }
+    return {"name": spec.name, **{key: _plain(value) for key, value in kept.items()}}
 
 
 def _plain(value: Any) -> Any:
