@@ -126,6 +126,19 @@ def test_gradients_through_the_cache_equal_one_passs(options, mask_rank, backend
         layer(x[:1, :1], cache=cache)
 
 
+@pytest.mark.parametrize("mixer", ["depthwise", "depthwise:conv=false,radius=6", "attention:position=rope,taps=1"])
+@pytest.mark.parametrize("sizes", [[1] * 9, [1, 1, 3, 1, 1, 2], [5, 1, 1, 1, 1]])
+@torch.no_grad()
+def test_single_steps_equal_one_pass_even_from_a_reused_input(mixer, sizes):
+    layer, x, cache = create_mixer(mixer, 8, 2, 5, causal=True), torch.randn(2, 9, 8), Cache()
+    reused, parts = torch.empty(2, 5, 8), []
+    for part in x.split(sizes, 1):
+        parts.append(layer(reused[:, : part.shape[1]].copy_(part), cache=cache))
+    assert_close(torch.cat(parts, 1), layer(x))
+    with pytest.raises(ValueError, match="holds a batch of 2, got 1"):
+        layer(x[:1, :1], cache=cache)
+
+
 @pytest.mark.parametrize("class_token", [False, True])
 @pytest.mark.parametrize("backend", ["native", "torch", "reference"])
 @pytest.mark.parametrize("shape", [(0, 6, 8), (2, 1, 8), (2, 0, 8)])

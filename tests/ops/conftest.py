@@ -9,6 +9,9 @@ def instruction_set(request, monkeypatch):
     if request.param not in native.libraries():
         pytest.skip(f"this processor does not run {request.param}")
     monkeypatch.setenv("TRANSLUTION_ISA", request.param)
+    native.kernels.cache_clear()
+    yield
+    native.kernels.cache_clear()
 
 
 @pytest.fixture

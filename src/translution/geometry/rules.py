@@ -67,6 +67,7 @@ class Geometry:
     causal: bool
     class_token: bool
     text: str  # the three fields above as JSON: how a geometry passes through a custom op
+    limited: bool  # whether any axis has a max_distance
 
     @staticmethod
     def create(
@@ -106,7 +107,9 @@ class Geometry:
     @lru_cache(maxsize=256)
     def parse(text: str) -> "Geometry":
         axes, causal, class_token = json.loads(text)
-        return Geometry(tuple(Axis(*axis) for axis in axes), causal, class_token, text)
+        return Geometry(
+            tuple(Axis(*axis) for axis in axes), causal, class_token, text, any(axis[3] is not None for axis in axes)
+        )
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -115,10 +118,6 @@ class Geometry:
     @property
     def absolute(self) -> bool:
         return self.axes[0].sharing == "absolute"
-
-    @property
-    def limited(self) -> bool:
-        return any([axis.max_distance is not None for axis in self.axes])  # noqa: C419
 
     @property
     def table_shape(self) -> tuple[int, ...]:
@@ -139,7 +138,7 @@ class Geometry:
         """This causal geometry on one axis, with only the offsets below `distance`."""
         size, sharing, radius = self.axes[0].size, self.axes[0].sharing, self.axes[0].radius
         text = f'[[[{size}, "{sharing}", {radius}, {distance - 1}]], true, false]'  # torch.compile cannot trace json
-        return Geometry((Axis(size, sharing, radius, distance - 1),), True, False, text)
+        return Geometry((Axis(size, sharing, radius, distance - 1),), True, False, text, True)
 
     def all_pairs(self, grid: tuple[int, ...]) -> Region:
         return Region(grid, (0, self.tokens(grid)), ((0, self.tokens(grid)),))

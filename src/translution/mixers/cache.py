@@ -1,10 +1,13 @@
 """What one causal layer remembers of earlier tokens while decoding."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from translution.ops.history import History
 
 
 class Cache:
@@ -14,18 +17,7 @@ class Cache:
         self.start = self.seen = 0
         self._origin = 0  # the token at the front of the buffers
         self._buffers: list[Tensor] = []
-        self._recent: dict[str, Tensor] = {}
-
-    def after_recent(self, name: str, x: Tensor, keep: int) -> Tensor:
-        """For a convolution: (batch, tokens, width) `x`, after the last `keep` tokens that were given as `name`."""
-        if name in self._recent:
-            _check_batch(self._recent[name], x)
-            x = torch.cat([self._recent[name], x], 1)
-        else:
-            x = x.clone()  # it may be the caller's, to overwrite with the next token
-        kept = min(keep, x.shape[1])
-        self._recent[name] = x.narrow(1, x.shape[1] - kept, kept)
-        return x
+        self.histories: defaultdict[str, History] = defaultdict(History)  # of the layer's window sums
 
     def extend(self, features: Sequence[Tensor | None], keep: int | None) -> list[Any]:
         """Each of `features`, which have the tokens on the last axis but one, after its held tokens. None stays None.
@@ -33,12 +25,18 @@ class Cache:
         Afterwards the cache holds the last `keep` tokens, or all. A tensor that is given twice is held once.
         """
         new: list[Tensor] = []
+        places = []  # of each feature among the new
         for x in features:
-            if x is not None and not any([x is other for other in new]):  # noqa: C419
-                new.append(x)
+            place = None
+            if x is not None:
+                place = len(new)
+                for index, other in enumerate(new):
+                    place = index if x is other else place
+                new += [x] * (place == len(new))
+            places.append(place)
         held, count = self.seen - self.start, new[0].shape[-2]
-        if self._buffers:
-            _check_batch(self._buffers[0], new[0])
+        if self._buffers and self._buffers[0].shape[0] != new[0].shape[0]:
+            raise ValueError(f"the cache holds a batch of {len(self._buffers[0])}, got {len(new[0])}")
         # Autograd keeps what earlier calls returned, so with gradients every call takes new buffers.
         if (
             not self._buffers
@@ -51,10 +49,10 @@ class Cache:
             self._write(old, self.start)
         self._write(new, self.seen)
         self.seen += count
-        pairs = [*zip(new, self._view(self.start, self.seen), strict=True)]
+        views = self._view(self.start, self.seen)
         if keep is not None:
             self.start = max(self.start, self.seen - keep)
-        return [None if x is None else next(view for given, view in pairs if given is x) for x in features]
+        return [None if place is None else views[place] for place in places]
 
     def _view(self, start: int, stop: int) -> list[Tensor]:
         return [x.narrow(-2, start - self._origin, stop - start) for x in self._buffers]
@@ -62,8 +60,3 @@ class Cache:
     def _write(self, features: list[Tensor], start: int) -> None:
         for buffer, x in zip(self._buffers, features, strict=False):
             buffer.narrow(-2, start - self._origin, x.shape[-2]).copy_(x)
-
-
-def _check_batch(held: Tensor, new: Tensor) -> None:
-    if held.shape[0] != new.shape[0]:
-        raise ValueError(f"the cache holds a batch of {len(held)}, got {len(new)}")

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from translution.geometry import Pairs, Stencil
+from translution.geometry import Pairs
 from translution.geometry.rules import Span
 from translution.mixers.cache import Cache
 from translution.mixers.source import Embedding
 from translution.ops import rope
 from translution.ops.definition import Operand
+from translution.ops.history import History
 
 
 class Call(NamedTuple):
@@ -41,9 +42,9 @@ class Call(NamedTuple):
         """The part of `x`, with the input's tokens on its last axis but one, for the tokens that get an output."""
         return x if self.outputs is None else x[..., self.outputs[0] : self.outputs[1], :]
 
-    def with_recent(self, name: str, x: Tensor, stencil: Stencil) -> Tensor:
-        """`x`, after any cached tokens that its convolution reaches."""
-        return x if self.cache is None else self.cache.after_recent(name, x, stencil.behind[0])
+    def history(self, name: str) -> History | None:
+        """The earlier inputs of one of the layer's window sums, in decoding."""
+        return None if self.cache is None else self.cache.histories[name]
 
     def operands(self, queries: Operand, keys: Operand, values: Operand) -> tuple[Operand, Operand, Operand]:
         """Keeps the queries that get an output, and puts any cached keys and values before the new ones."""

@@ -82,9 +82,8 @@ class DepthwiseTranslution(DotProductMixer):
         far = relative_attention(queries, keys, values, None, call.pairs, scale=self.head_dim**-0.5, **call.options)
 
         # Near: a diagonal matrix for each offset, and a weight for each channel that the query chooses.
-        x, gate = call.with_recent("input", call.inputs[0], self.stencil), call.output_rows(gate)
-        near = self._neighbours(call, x, call.pairs.region.queries)
-        y = add_gated_sum(self.out(far.dense), gate, x, self.near_weight, near, self.backend)
+        x, gate, near = call.inputs[0], call.output_rows(gate), self._neighbours(call, call.pairs.region.queries)
+        y = add_gated_sum(self.out(far.dense), gate, x, self.near_weight, near, call.history("near"), self.backend)
         return call.result(y, far.weights)
 
     def extra_repr(self) -> str:

@@ -39,16 +39,14 @@ class DotProductMixer(SoftmaxMixer):
 
     def _project(self, call: Call) -> tuple[Tensor, ...]:
         """Each new token's features, as (batch, tokens, width): projected, convolved, and Q and K rotated."""
-        features, weight, end = self.proj(call.inputs[0]), self.conv_weight, call.pairs.region.keys[0][1]
+        features, weight = self.proj(call.inputs[0]), self.conv_weight
         if weight is None and not self.rope:
             return features.split_with_sizes(self.widths, 2)
-        features = features if weight is None else call.with_recent("features", features, self.stencil)
-        near, first = self._neighbours(call, features, (call.start, end)), end - features.shape[1]
-        return convolve_and_rotate(features, weight, near, self.widths, self.head_dim * self.rope, first, self.backend)
+        near, history = self._neighbours(call, (call.start, call.start + features.shape[1])), call.history("conv")
+        return convolve_and_rotate(
+            features, weight, near, history, self.widths, self.head_dim * self.rope, self.backend
+        )
 
-    def _neighbours(self, call: Call, x: Tensor, outputs: Span) -> Neighbours:
-        """For a sum over `x`, with results at `outputs`. In decoding, `x` holds only the latest tokens."""
-        first = call.pairs.region.keys[0][1] - x.shape[1]
-        grid, mask, (start, stop) = call.pairs.region.grid, call.mask, outputs
-        pairs = None if mask is None or mask.ndim == 2 else mask[:, start:stop, first:]
-        return Neighbours(self.stencil, (grid[0] - first, *grid[1:]), (start - first, stop - first), pairs)
+    def _neighbours(self, call: Call, outputs: Span) -> Neighbours:
+        pairs = None if call.mask is None or call.mask.ndim == 2 else call.mask[:, outputs[0] : outputs[1]]
+        return Neighbours(self.stencil, call.pairs.region.grid, outputs, pairs)

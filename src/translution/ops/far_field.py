@@ -52,7 +52,7 @@ def attend(problem: Problem) -> Attended:
     k_extra = k.new_zeros(*k.shape[:3], 3)
     if mask is not None:
         k_extra[..., 2] = torch.where(mask[:, 0], 0.0, blocked)
-    wide = -(-(max(q.shape[3], width) + 3) // _alignment(q)) * _alignment(q)
+    wide = (max(q.shape[3], width) + 3 + 7) // 8 * 8  # CUDA's fused kernels need a multiple of 8
     q, k, v = _widen(q, wide, q_extra), _widen(k, wide, k_extra), _widen(v, wide, v.new_zeros(*v.shape[:3], 3))
     extra = F.pad(q.new_ones(2), (wide - 3, 1)).expand(batch, tables.heads, 1, wide)
 
@@ -63,10 +63,6 @@ def attend(problem: Problem) -> Attended:
     out = torch.cat([near[:, :, : band - 1], joined], 2)
     cut = 0 if problem.values.dense is None else problem.values.dense.shape[3]
     return Attended(*(join_heads(part) if part.shape[3] else None for part in (out[..., :cut], out[..., cut:])))
-
-
-def _alignment(x: Tensor) -> int:
-    return 4 if x.is_cpu else 8  # CUDA's fused kernels need whole multiples of 8
 
 
 def _widen(x: Tensor, width: int, last: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ def instruction_set() -> str:
     return name
 
 
+@cache
 def kernels() -> ctypes.CDLL:
     return libraries()[instruction_set()]
 

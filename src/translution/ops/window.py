@@ -17,6 +17,7 @@ from translution.geometry.stencil import MAX_AXES
 from translution.ops import rope, window_kernel
 from translution.ops.definition import join_heads, split_heads
 from translution.ops.fused import can_run, run_kernel
+from translution.ops.history import History
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
 _KERNEL_DTYPES = (torch.float32, torch.float64)
@@ -26,28 +27,40 @@ def convolve_and_rotate(
     x: Tensor,
     weight: Tensor | None,
     near: Neighbours,
+    history: History | None,
     widths: tuple[int, ...],
     head_dim: int,
-    position: int,
     backend: str,
 ) -> tuple[Tensor, ...]:
     """`x + window_sum(x, weight)`, cut along the channels into parts of these `widths`.
 
-    Unless `head_dim` is 0, RoPE turns the heads of the first two parts. `position` is that of the first token of `x`.
+    Unless `head_dim` is 0, RoPE turns the heads of the first two parts. With a `history`, `x` is the new tokens.
     """
-    operator = _Convolve(near, widths, head_dim, position, backend)
     tensors, suits = ((x,), len(near.grid) <= MAX_AXES) if weight is None else ((x, weight), near.pairs is None)
-    if suits and can_run(backend, *tensors, dtypes=_KERNEL_DTYPES):
-        return run_kernel(operator, x, weight)
-    return operator.stock(x, weight)
+    fused, seen = suits and can_run(backend, *tensors, dtypes=_KERNEL_DTYPES), near.grid[0]
+    if history is not None:
+        if fused and _is_step(x, near):
+            return history.step(x, weight, near, widths, head_dim)
+        x, near = history.before(x, near)
+    operator = _Convolve(near, widths, head_dim, seen - near.grid[0], backend)
+    return run_kernel(operator, x, weight) if fused else operator.stock(x, weight)
 
 
-def add_gated_sum(base: Tensor, gate: Tensor, x: Tensor, weight: Tensor, near: Neighbours, backend: str) -> Tensor:
+def add_gated_sum(
+    base: Tensor, gate: Tensor, x: Tensor, weight: Tensor, near: Neighbours, history: History | None, backend: str
+) -> Tensor:
     """`base + gate ⊙ window_sum(x, weight)`. `base` and `gate` cover the output tokens only."""
+    fused = near.pairs is None and can_run(backend, base, gate, x, weight, dtypes=_KERNEL_DTYPES)
+    if history is not None:
+        if fused and _is_step(x, near):
+            return history.step(x, weight, near, (x.shape[2],), 0, base, gate)[0]
+        x, near = history.before(x, near)
     operator = _Gate(near, backend)
-    if near.pairs is None and can_run(backend, base, gate, x, weight, dtypes=_KERNEL_DTYPES):
-        return run_kernel(operator, base, gate, x, weight)[0]
-    return operator.stock(base, gate, x, weight)[0]
+    return (run_kernel(operator, base, gate, x, weight) if fused else operator.stock(base, gate, x, weight))[0]
+
+
+def _is_step(x: Tensor, near: Neighbours) -> bool:
+    return x.shape[1] == 1 == near.outputs[1] - near.outputs[0] and not torch.is_grad_enabled()
 
 
 def window_sum(x: Tensor, weight: Tensor, near: Neighbours, backend: str) -> Tensor:

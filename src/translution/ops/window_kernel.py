@@ -1,4 +1,4 @@
-"""Hands the tensors of `ops/window.py` to `csrc/window.h`. Decoding calls this for each token, so it is kept lean."""
+"""Hands the tensors of `ops/window.py` to `csrc/window.h`."""
 
 import ctypes
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def forward(
     if gating and not gating["base"].shape == gating["gate"].shape == (batch, count, *widths):
         raise ValueError(f"base and gate must have shape {(batch, count, *widths)}, got {gating['gate'].shape}")
     results = tuple([x.new_empty((batch, count, width)) for width in widths])
-    _run(x, weight, None, near, widths, rope, gating, results)
+    _run(x, *prepare(x, weight, None, near, widths, rope, gating, results))
     return results
 
 
@@ -44,7 +44,8 @@ def backward(
     if gate is not None:
         operands |= {"gate": gate, "gate_grad": gate.new_empty(gate.shape)}
     weight_grad = None if weight is None else weight.new_empty(weight.shape)
-    _run(x, weight, weight_grad, near, tuple([grad.shape[2] for grad in grads]), rope, operands, grads)
+    widths = tuple([grad.shape[2] for grad in grads])
+    _run(x, *prepare(x, weight, weight_grad, near, widths, rope, operands, grads))
     return operands["x_grad"], weight_grad, operands.get("gate_grad")
 
 
@@ -58,7 +59,11 @@ def _template(stencil: Stencil, widths: tuple[int, ...]) -> tuple[Any, tuple[int
     return call, (len(stencil.offsets), sum(widths))
 
 
-def _run(
+def _run(x: Tensor, call: Any, held: list[Tensor]) -> None:
+    native.check(native.kernels().window(ctypes.byref(call), x.element_size()), x)
+
+
+def prepare(
     x: Tensor,
     weight: Tensor | None,
     weight_grad: Tensor | None,
@@ -67,7 +72,8 @@ def _run(
     rope: tuple[int, int],
     operands: dict[str, Tensor],
     results: Sequence[Tensor],
-) -> None:
+) -> tuple[Any, list[Tensor]]:
+    """A `WindowCall`, and the copies that it points into."""
     template, shape = _template(near.stencil, widths)
     call, held = type(template).from_buffer_copy(template), []
     call.batch, call.tokens, channels = x.shape
@@ -86,4 +92,4 @@ def _run(
             strides = tensor.stride()
         rows = call.out[index] if index < len(results) else getattr(call, ("x", *operands)[index - len(results)])
         rows.data, rows.batch_stride, rows.token_stride = tensor.data_ptr(), strides[0], strides[1]
-    native.check(native.kernels().window(ctypes.byref(call), x.element_size()), x)
+    return call, held
