@@ -114,7 +114,8 @@ class Branch(nn.Module):
         if mask is None:
             return Pairs(self.geometry, region, host=_PAST if causal else _ALL)
         mask = mask[(None,) * (4 - mask.ndim)][..., :keys]  # a static cache's mask also covers its empty slots
-        return Pairs(self.geometry, region, *((None, mask) if mask.is_floating_point() else (mask, None)), host=_ALL)
+        allowed, bias = (None, mask) if mask.is_floating_point() else (mask, None)
+        return Pairs(self.geometry, region, allowed, bias, host=_ALL)
 
 
 def _through_cache(remember: Remember, k: Tensor, v: Tensor, *narrow: Tensor) -> tuple[Tensor, ...]:

@@ -71,10 +71,8 @@ class AlphaTranslution(TranslutionBase):
         self.rank = checks.integer("rank", rank)
         width = self.rank * self.heads
         self._add_tables(width, dict.fromkeys("qkv", width), device, dtype)
-        self._proj_widths, self._down_widths = (
-            [self.inner, self.kv_inner, self.kv_inner],
-            narrow_widths(relative, width),
-        )
+        self._proj_widths = [self.inner, self.kv_inner, self.kv_inner]
+        self._down_widths = narrow_widths(relative, width)
         self.proj = nn.Linear(dim, sum(self._proj_widths), bias=False, device=device, dtype=dtype)
         if relative:
             self.down = nn.Linear(dim, sum(self._down_widths), bias=False, device=device, dtype=dtype)

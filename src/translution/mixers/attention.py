@@ -64,9 +64,7 @@ class Attention(DotProductMixer):
     def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
         call = self._prepare(x, mask, grid, **internal)
-        queries, keys, values = call.operands(
-            *(Operand(split_heads(part, self.head_dim)) for part in self._project(call))
-        )
+        queries, keys, values = call.operands(*[Operand(split_heads(x, self.head_dim)) for x in self._project(call)])
         scale = self.head_dim**-0.5
         if self.relative is None:
             mixed = relative_attention(queries, keys, values, None, call.pairs, scale=scale, **call.options)

@@ -43,6 +43,7 @@ class Mixer(nn.Module):
     wants_positions = False  # whether a model should add absolute positions to its input
     wants_class_token = True  # whether a ViT should classify from one, and not from the mean of the tokens
     layout = Layout()
+    heads: int
 
     def __init__(self, dim: int, geometry: Geometry) -> None:
         super().__init__()
@@ -101,6 +102,8 @@ class Mixer(nn.Module):
         return Region(sizes, (seen + start, seen + stop), ((0 if cache is None else cache.start, seen + new),))
 
     def _check_size(self, grid: tuple[int, ...]) -> None:
+        if "larger" in self.supports and "smaller" in self.supports:
+            return
         for size, axis in zip(grid, self.geometry.axes, strict=True):
             if "larger" not in self.supports and size > axis.size:
                 self.require("larger", f", {tuple(grid)} against {self.geometry.grid}")

@@ -64,10 +64,8 @@ class DepthwiseTranslution(DotProductMixer):
         super().__init__(dim, heads, geometry, head_dim, kv_heads, dropout)
         self.rope = checks.flag("rope", rope)
         stencil = Stencil.of_radius(geometry, radius, default=3 if len(geometry.axes) == 1 else 1)
-        widths = self.inner, self.kv_inner, self.kv_inner, self.dim
-        self._add_projections(
-            widths, stencil, conv=checks.flag("conv", conv), backend=backend, device=device, dtype=dtype
-        )
+        widths, conv = (self.inner, self.kv_inner, self.kv_inner, self.dim), checks.flag("conv", conv)
+        self._add_projections(widths, stencil, conv=conv, backend=backend, device=device, dtype=dtype)
         self.near_weight = self._window_weight(self.dim)
         self.reset_parameters()
 

@@ -50,6 +50,7 @@ class Shaw(PositionTerm):
 
     def attend(self, problem: Problem) -> Attended:
         q, scores = problem.queries.dense, pairwise.scores(problem)
+        assert q is not None
         rows = problem.pairs.rows(scores.device).expand_as(scores)
         scores = scores + (q @ (self.k_table * problem.scale).T).gather(-1, rows)
         dense, _, weights, _ = pairwise.weigh_values(problem, pairwise.softmax(problem, scores))

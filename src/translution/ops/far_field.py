@@ -62,7 +62,8 @@ def attend(problem: Problem) -> Attended:
     joined = far[..., :width] + far[..., -2:-1] * near[:, :, band - 1 :]
     out = torch.cat([near[:, :, : band - 1], joined], 2)
     cut = 0 if problem.values.dense is None else problem.values.dense.shape[3]
-    return Attended(*(join_heads(part) if part.shape[3] else None for part in (out[..., :cut], out[..., cut:])))
+    dense, per_pair = (join_heads(part) if part.shape[3] else None for part in (out[..., :cut], out[..., cut:]))
+    return Attended(dense, per_pair)
 
 
 def _widen(x: Tensor, width: int, last: Tensor) -> Tensor:
