@@ -153,6 +153,14 @@ def test_a_long_padded_input_runs_in_blocks():
     assert_close(layer(x, mask=torch.arange(1200)[None] >= 50)[:, 50:], layer(x[:, 50:]))
 
 
+@pytest.mark.parametrize("order", [{"causal": True}, {"class_token": True}])
+def test_a_compiled_grid_equals_an_eager_one(order):
+    torch.compiler.reset()
+    layer = DepthwiseTranslution(8, 2, (3, 4), radius=(1, 2), **order)
+    x = torch.randn(2, layer.geometry.tokens((3, 4)), 8)
+    assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+
+
 def test_resizing_keeps_the_weights():
     model = create_model("vit-a", mixer="depthwise", dim=8, depth=2, heads=2, image_size=8, patch_size=2, classes=3)
     images = torch.randn(2, model.config.channels, 12, 12)

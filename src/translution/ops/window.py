@@ -70,9 +70,19 @@ def window_sum(x: Tensor, weight: Tensor, near: Neighbours, backend: str) -> Ten
     if backend == "reference" or pairs is not None or x.shape[1] == first:
         return _by_definition(x, weight, near)
     sides = [side for pair in zip(stencil.behind[::-1], stencil.ahead[::-1], strict=True) for side in pair]
-    padded = F.pad(x[:, first:].unflatten(1, grid), (0, 0, *sides)).movedim(-1, 1)
-    kernel = F.pad(weight, (0, 0, stencil.skipped, 0)).flip(0).T.reshape(-1, 1, *stencil.shape)
-    sums = _CONVOLVE[len(grid) - 1](padded, kernel, groups=len(kernel)).flatten(2).mT
+    padded = F.pad(x[:, first:].unflatten(1, grid), (0, 0, *sides))
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        # Inductor fuses these shifts, whereas a convolution's backward pass makes it compile each length anew.
+        sums = padded.new_zeros(())
+        for offset, row in zip(stencil.offsets, weight, strict=True):
+            shifted = padded
+            for axis, (step, behind, size) in enumerate(zip(offset, stencil.behind, grid, strict=True), 1):
+                shifted = shifted.narrow(axis, behind - step, size)
+            sums = sums + shifted * row
+        sums = sums.flatten(1, -2)
+    else:
+        kernel = F.pad(weight, (0, 0, stencil.skipped, 0)).flip(0).T.reshape(-1, 1, *stencil.shape)
+        sums = _CONVOLVE[len(grid) - 1](padded.movedim(-1, 1), kernel, groups=len(kernel)).flatten(2).mT
     return (F.pad(sums, (0, 0, 1, 0)) if first else sums)[:, start:stop]
 
 
