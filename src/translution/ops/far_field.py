@@ -16,7 +16,7 @@ from translution.ops.definition import Attended, Operand, Problem, Tables, join_
 from translution.ops.primitives import autocast
 
 FEWEST_TOKENS = 256
-SMALLEST_CHUNK = 16
+SMALLEST_CHUNK = 32
 TOKENS_PER_OFFSET = 8  # of the band, below which too few pairs are far
 
 
