@@ -3,7 +3,7 @@
     python examples/unet_digits.py mnist/
 
 Two digits lie on each canvas, and every pixel is to be labelled with its digit's class or as background. The
-convolutions alone see too little of a digit to name it, so the layers at the coarsest level must do that.
+layers work at the coarsest level.
 """
 
 import argparse

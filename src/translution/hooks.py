@@ -33,6 +33,8 @@ class _Watcher:
         execute = spec.loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
+            if module.__name__ != name:  # a zip file's loader serves many modules
+                return execute(module)  # type: ignore[no-any-return]
             del spec.loader.exec_module
             execute(module)
             sys.meta_path.remove(self)

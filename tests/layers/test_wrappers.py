@@ -1,7 +1,9 @@
 """The layers inside PyTorch's containers."""
 
 import copy
+import runpy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,3 +156,10 @@ def test_channels_first_names_what_is_wrong():
         ChannelsFirst(AlphaTranslution(8, 2, (3, 3), class_token=True))
     with pytest.raises(TypeError, match="got Linear"):
         ChannelsFirst(nn.Linear(8, 8))
+
+
+@pytest.mark.slow
+def test_the_unet_learns_and_runs_at_another_size(shared):
+    example = runpy.run_path(str(Path(__file__).resolve().parents[2] / "examples" / "unet_digits.py"))
+    scores = example["main"]([str(shared / "mnist")])
+    assert len(scores) == 2 and min(scores.values()) > 0.7
