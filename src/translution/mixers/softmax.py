@@ -93,12 +93,14 @@ class SoftmaxMixer(Mixer):
     def _with_source(
         self, call: Call, source: Tensor, value_source: Tensor | None, grid: Grid | None, mask: Tensor | None
     ) -> Call:
-        x, own_grid, bias = call.inputs[0], call.pairs.region.grid, call.pairs.bias
+        x, query_grid, bias = call.inputs[0], call.pairs.region.grid, call.pairs.bias
         if not self.cross_attends:
             raise ValueError(f"{type(self).__name__} takes no source; Translution and AlphaTranslution do")
         if call.cache is not None or call.outputs is not None or (call.mask is not None and call.mask.ndim == 3):
             raise ValueError("with a source, mask is the padding of x alone, and source_mask takes the pairs")
-        grid = self._region(source, own_grid if grid is None and len(own_grid) > 1 else grid, None, None, "source").grid
+        grid = self._region(
+            source, query_grid if grid is None and len(query_grid) > 1 else grid, None, None, "source"
+        ).grid
         self._check_placement("source", source)
         if source.shape[0] != x.shape[0] or (value_source is not None and value_source.shape != source.shape):
             raise ValueError(f"the source's keys and values must have one shape, with x's batch of {x.shape[0]}")
@@ -107,8 +109,8 @@ class SoftmaxMixer(Mixer):
             check_mask("source_mask", mask, source, x.shape[1], source.shape[1])
             sources = [part.where((mask if mask.ndim == 2 else mask.any(1))[..., None], 0) for part in sources]
 
-        common = tuple(map(max, own_grid, grid))
-        queries, keys = (Embedding(sizes, common, self.geometry.class_token) for sizes in (own_grid, grid))
+        common = tuple(map(max, query_grid, grid))
+        queries, keys = (Embedding(sizes, common, self.geometry.class_token) for sizes in (query_grid, grid))
         if mask is None and (keys.pads or self.geometry.limited):  # under a max_distance, a query may have no keys
             mask = source.new_ones(source.shape[:2], dtype=torch.bool)
         if mask is not None:

@@ -24,7 +24,9 @@ class Embedding(NamedTuple):
             return x
         first, x = int(self.class_token), x.movedim(axis, -1)
         sides = [
-            side for own, common in zip(self.grid[:0:-1], self.common[:0:-1], strict=True) for side in (0, common - own)
+            side
+            for size, common in zip(self.grid[:0:-1], self.common[:0:-1], strict=True)
+            for side in (0, common - size)
         ]
         patches = F.pad(x[..., first:].unflatten(-1, self.grid), sides).flatten(-len(self.grid))
         return torch.cat([x[..., :first], patches], -1).movedim(-1, axis)

@@ -70,10 +70,10 @@ def plan_scores(
     if table is None:
         raise ValueError("pair scores need a table for the queries, the keys or both, got none")
     expect("a table", table, (rows, None, None), xq, any_float=True)
-    for name, x, own, tokens in zip(("queries", "keys"), (xq, xk), (tq, tk), region.shape, strict=True):
-        if own is not None:
-            expect(f"the table of the {name}", own, tuple(table.shape), xq, any_float=True)
-        expect(f"the {name}", x, (xq.batch, tokens, table.shape[2 if own is None else 1]), xq)
+    for name, x, side_table, tokens in zip(("queries", "keys"), (xq, xk), (tq, tk), region.shape, strict=True):
+        if side_table is not None:
+            expect(f"the table of the {name}", side_table, tuple(table.shape), xq, any_float=True)
+        expect(f"the {name}", x, (xq.batch, tokens, table.shape[2 if side_table is None else 1]), xq)
     return _plan(geometry, region, xq, table, heads)
 
 
