@@ -117,7 +117,8 @@ class AttentionWorker {
     if (count_ < V * L) clear(turned, call_.head_dim * P);
     transpose<float>(count_, call_.head_dim, [&](Index i) { return view.line(b_, h_, first_ + i); }, [=](Index d) { return turned + d * P; });
     auto emit = [=](Index key, int v, Vec<float> sum) LAMBDA { store(pairs + key * P + v * L, sum); };
-    product<float, V>([=](Index d) LAMBDA { return turned + d * P; }, {keys, 1, width_, keys}, call_.head_dim, 0, keys_, emit);
+    auto entries = [keys, width = width_](Index d, Index key) LAMBDA { return keys + key * width + d; };
+    product<float, V>(lines_of(turned), entries, call_.head_dim, 0, keys_, emit);
   }
 
   // view[query] = factors[query] · Σ_key pairs[key][query] · keys[key]
@@ -125,8 +126,13 @@ class AttentionWorker {
   void over_keys(const float* pairs, const float* keys, const Vec<float> (&factors)[V], const View& view) const {
     float* const turned = turned_.get();
     auto emit = [&](Index d, int v, Vec<float> sum) LAMBDA { store(turned + d * P + v * L, sum * factors[v]); };
-    product<float, V>([=](Index key) LAMBDA { return pairs + key * P; }, {keys, width_, 1, keys}, keys_, 0, call_.head_dim, emit);
+    auto entries = [keys, width = width_](Index key, Index d) LAMBDA { return keys + key * width + d; };
+    product<float, V>(lines_of(pairs), entries, keys_, 0, call_.head_dim, emit);
     transpose<float>(call_.head_dim, count_, [=](Index d) { return turned + d * P; }, [&](Index i) { return view.line(b_, h_, first_ + i); });
+  }
+
+  static INLINE auto lines_of(const float* panel) {
+    return [panel](Index line, int v) LAMBDA { return panel + line * P + v * L; };
   }
 
   // sums[key] += Σ_query pairs[key][query] · view[query]

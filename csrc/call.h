@@ -14,14 +14,15 @@ struct Side {
     Index tokens;
     const void* x;      // (batch, tokens, width): width_in with a table, else width_out
     const void* table;  // (rows, width_in, width_out)
-    void* sums;         // like x, and zero on entry
+    void* sums;         // like x. All of it is written.
     void* table_grad;   // like table. All of it is written.
+    void* kept;         // kept_lanes × width_out numbers: projections that the scores' forward pass leaves for backward
   )
 };
 
 struct Call {
   SHARED(
-    Index batch, heads, rows, width_in, width_out, threads, run_count;
+    Index batch, heads, rows, width_in, width_out, threads, run_count, kept_lanes;
     const Run* runs;  // sorted by row
     Side queries, keys;
     const void* pairs_in;  // (batch, heads, queries, keys)

@@ -47,7 +47,7 @@ void run_few_queries(const Call& call) {
   const Index stride = round_up(2 * out + outputs, 64);
   std::vector<T> scratch(parts * stride);  // for each thread: q, k or v, and its sums
   T* scores = static_cast<T*>(call.pairs_out);
-  if (scores) clear(scores, call.batch * call.heads * plane);
+  scores ? clear(scores, call.batch * call.heads * plane) : clear(static_cast<T*>(call.queries.sums), outputs);
 
   in_parallel(parts, [&](Index part) {
     T *own = scratch.data() + part * stride, *sums = own + 2 * out;

@@ -1,4 +1,4 @@
-// α's dense branch in float32: weights = softmax(bias + scale · q · kᵀ) and out = weights · v, and their gradients.
+// α's dense branch in float32: weights = softmax(scale · (bias + q · kᵀ)) and out = weights · v, and their gradients.
 // One head of one sample at a time, a few queries at a time, so that scores cross memory once in each direction.
 #pragma once
 
@@ -14,11 +14,12 @@ struct DenseCall {
   SHARED(
     Index batch, heads, queries, keys, head_dim, threads;
     double scale;
-    View q, k, v, weights;
-    View pairs_in;  // forward: the bias. Backward: the weights' gradient.
-    View out;       // written forward. Backward: its gradient, read.
-    View allowed;   // forward: bytes, or null for all pairs
-    View bias_grad, q_grad, k_grad, v_grad;
+    View q, k, v;
+    View weights;       // forward, they replace the bias
+    View out;           // written forward. Backward: its gradient, read.
+    View allowed;       // forward: bytes, or null for all pairs
+    View weights_grad;  // backward. The bias's gradient replaces it.
+    View q_grad, k_grad, v_grad;
   )
 };
 
@@ -44,7 +45,7 @@ class DenseWorker {
       const Index keys = call_.allowed.data ? keys_in_use<unsigned char>(call_.allowed, first, count) : call_.keys;
       against_keys(call_.q, first, count, keys);
       for (Index i = 0; i < count; ++i) softmax(first + i, scores_.get() + i * keys_, keys);
-      over_keys(first, count, keys, call_.out, 1);
+      over_keys(first, count, keys, call_.out);
     }
   }
 
@@ -56,15 +57,15 @@ class DenseWorker {
       const Index keys = keys_in_use<float>(call_.weights, first, count);
       against_keys(call_.out, first, count, keys);
       for (Index i = 0; i < count; ++i) softmax_backward(first + i, scores_.get() + i * keys_, keys);
-      over_keys(first, count, keys, call_.q_grad, call_.scale);
+      over_keys(first, count, keys, call_.q_grad);
       pack(call_.q, first, count, lines_.get());
       multiply<true>(lines_.get(), width_, width_, scores_.get(), keys_, 1, count, keys, k_grad_.get());
       pack(call_.out, first, count, lines_.get());
       const float* weights = line(call_.weights, first);
       multiply<true>(lines_.get(), width_, width_, weights, call_.weights.strides[2], 1, count, keys, v_grad_.get());
     }
-    unpack(k_grad_.get(), 0, call_.keys, call_.k_grad, call_.scale);
-    unpack(v_grad_.get(), 0, call_.keys, call_.v_grad, 1);
+    unpack(k_grad_.get(), 0, call_.keys, call_.k_grad);
+    unpack(v_grad_.get(), 0, call_.keys, call_.v_grad);
   }
 
  private:
@@ -82,8 +83,8 @@ class DenseWorker {
 
   void pack(const View& view, Index first, Index count, float* to) const { view.pack(b_, h_, first, count, call_.head_dim, to); }
 
-  void unpack(const float* from, Index first, Index count, const View& view, float scale) const {
-    view.unpack(b_, h_, first, count, call_.head_dim, from, scale);
+  void unpack(const float* from, Index first, Index count, const View& view) const {
+    view.unpack(b_, h_, first, count, call_.head_dim, from);
   }
 
   // One past the last key that any of these queries uses. A causal layer skips the rest.
@@ -105,10 +106,10 @@ class DenseWorker {
     multiply<false>(turned_.get(), keys_, keys, lines, 1, view.strides[2], call_.head_dim, count, scores_.get());
   }
 
-  // view's lines = scale · scores · packed
-  void over_keys(Index first, Index count, Index keys, const View& view, float scale) const {
+  // view's lines = scores · packed
+  void over_keys(Index first, Index count, Index keys, const View& view) const {
     multiply<false>(packed_.get(), width_, width_, scores_.get(), 1, keys_, keys, count, lines_.get());
-    unpack(lines_.get(), first, count, view, scale);
+    unpack(lines_.get(), first, count, view);
   }
 
   void write_row(const float* row, Index keys, float* to) const {
@@ -116,8 +117,8 @@ class DenseWorker {
   }
 
   void softmax(Index query, float* row, Index keys) const {
-    const float *bias = line(call_.pairs_in, query), scale = call_.scale;
-    for (Index j = 0; j < keys; ++j) row[j] = row[j] * scale + bias[j];
+    const float *bias = line(call_.weights, query), scale = call_.scale;
+    for (Index j = 0; j < keys; ++j) row[j] = (row[j] + bias[j]) * scale;
     if (call_.allowed.data) {
       const auto* allowed = call_.allowed.line<unsigned char>(b_, h_, query);
       for (Index j = 0; j < keys; ++j) row[j] = allowed[j] ? row[j] : kBlocked;
@@ -127,14 +128,14 @@ class DenseWorker {
   }
 
   void softmax_backward(Index query, float* row, Index keys) const {
-    const float *weights = line(call_.weights, query), *more = line(call_.pairs_in, query);
-    for (Index j = 0; j < keys; ++j) row[j] = (row[j] + more[j]) * weights[j];
+    const float *weights = line(call_.weights, query), *more = line(call_.weights_grad, query), scale = call_.scale;
+    for (Index j = 0; j < keys; ++j) row[j] = (row[j] + more[j]) * weights[j] * scale;
     std::fill(row + keys, row + round_up(keys, L), 0.f);
     Vec<float> sums = {};
     for (Index j = 0; j < keys; j += L) sums += load(row + j);
     const float sum = total(sums);
     for (Index j = 0; j < keys; ++j) row[j] -= sum * weights[j];
-    write_row(row, keys, line(call_.bias_grad, query));
+    write_row(row, keys, line(call_.weights_grad, query));
   }
 
   const DenseCall& call_;
@@ -145,9 +146,8 @@ class DenseWorker {
 };
 
 inline void run_dense(const DenseCall& call) {
-  const bool backward = call.bias_grad.data;
+  const bool backward = call.weights_grad.data;
   const Index items = call.batch * call.heads, parts = std::min(call.threads, items);
-  prefer_huge_pages((backward ? call.bias_grad : call.weights).data, items * call.queries * call.keys * sizeof(float));
   std::deque<DenseWorker> workers;
   for (Index part = 0; part < parts; ++part) workers.emplace_back(call);
   in_parallel(parts, [&](Index part) {

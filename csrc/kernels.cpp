@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "decoding.h"
 #include "dense.h"
+#include "peak.h"
 #include "primitives.h"
 #include "schedule.h"
 #include "step.h"
@@ -22,7 +23,7 @@ static int guarded(Work work) {
 template <class Kernel>
 static int run(const Call* call, int element_bytes) {
   if (!call->valid() || (element_bytes != 4 && element_bytes != 8)) return kInvalid;
-  if (!call->keys.sums && few_queries(*call)) {  // only the backward kernels have sums for the keys
+  if (!call->keys.sums && !call->kept_lanes && few_queries(*call)) {  // only the backward kernels have sums for the keys
     return guarded([=] { element_bytes == 4 ? run_few_queries<float>(*call) : run_few_queries<double>(*call); });
   }
   return guarded([=] { element_bytes == 4 ? run_call<float, Kernel>(*call) : run_call<double, Kernel>(*call); });
@@ -48,6 +49,8 @@ EXPORT int window(const WindowCall* call, int bytes) {
   if (!call->valid() || (bytes != 4 && bytes != 8)) return kInvalid;
   return guarded([=] { bytes == 4 ? run_window<float>(*call) : run_window<double>(*call); });
 }
+
+EXPORT double multiply_adds(Index rounds, Index threads) { return run_multiply_adds(rounds, threads); }
 
 // The declarations of a struct's shared members, or null if no struct has that name.
 EXPORT const char* fields(const char* name) {

@@ -23,6 +23,7 @@ class PairStaging {
   }
 
   Index first_slot(Index run) const { return starts_[run]; }
+  Index stride() const { return stride_; }
   T* lanes(Index head) const { return staged_.get() + head * stride_; }
 
   void stage(const Block& block, Index part) const {

@@ -1,7 +1,7 @@
 // A panel is up to kPanel lanes that use one row. A lane is one pair of one sample.
 //
-// Operands are staged as [channel][token][sample], so a run is one stretch of lanes at any batch size, and is moved
-// a vector at a time. A tile is a panel's part of an operand, as [channel][kPanel].
+// The lanes of an operand are staged token by token, with the samples inside, so a run is one stretch of lanes at any
+// batch size. Kernels work on strips: one vector of lanes for all channels, as [channel][lane].
 #pragma once
 
 #include <algorithm>
@@ -10,40 +10,50 @@
 
 enum Role { kQueries, kKeys };
 
+// A panel's part of an operand.
+template <class T>
+struct Strips {
+  T* data[kVectors];
+
+  // Strips that lie one after another.
+  static Strips from(T* start, Index channels) {
+    return {{start, start + channels * kLanes<T>, start + 2 * channels * kLanes<T>}};
+  }
+  INLINE T* at(Index channel, int vector) const { return data[vector] + channel * kLanes<T>; }
+};
+
 template <class T>
 struct Panel {
-  // The lanes of one of the panel's vectors that come from one run.
+  // The lanes [low, high) of one of the panel's vectors, which come from one run.
   struct Piece {
-    Mask<T> lanes;
+    int vector, low, high;
     Index source[2];  // by role: the staged lane that lines up with the vector's first
-    int target;
-    bool first;
   };
 
   Piece pieces[kPanel<T>];
-  Index source[2][kPanel<T>];  // by role: each lane's staged lane
   int piece_count, lanes;
   Index row, row_ahead;  // row_ahead is the one to prefetch
 
-  void gather(Role role, const T* staged, Index stride, Index channels, T* tile) const {
+  // `staged` is [channel][lane], with channels `stride` apart.
+  void gather(Role role, const T* staged, Index stride, Index channels, const Strips<T> to) const {
     for (int p = 0; p < piece_count; ++p) {
-      const Mask<T> mask = pieces[p].lanes;
+      const Mask<T> mask = lanes_between<T>(pieces[p].low, pieces[p].high);
       const T* from = staged + pieces[p].source[role];
-      T* to = tile + pieces[p].target;
-      if (pieces[p].first) {
-        for (Index c = 0; c < channels; ++c) store(to + c * kPanel<T>, keep<T>(mask, load(from + c * stride)));
+      T* strip = to.data[pieces[p].vector];
+      if (pieces[p].low == 0) {
+        for (Index c = 0; c < channels; ++c) store(strip + c * kLanes<T>, keep<T>(mask, load(from + c * stride)));
       } else {
-        for (Index c = 0; c < channels; ++c) add_to(to + c * kPanel<T>, keep<T>(mask, load(from + c * stride)));
+        for (Index c = 0; c < channels; ++c) add_to(strip + c * kLanes<T>, keep<T>(mask, load(from + c * stride)));
       }
     }
   }
 
-  void scatter_add(Role role, const T* tile, Index channels, T* staged, Index stride) const {
+  void scatter_add(Role role, const Strips<T> from, Index channels, T* staged, Index stride) const {
     for (int p = 0; p < piece_count; ++p) {
-      const Mask<T> mask = pieces[p].lanes;
-      const T* from = tile + pieces[p].target;
+      const Mask<T> mask = lanes_between<T>(pieces[p].low, pieces[p].high);
+      const T* strip = from.data[pieces[p].vector];
       T* to = staged + pieces[p].source[role];
-      for (Index c = 0; c < channels; ++c) add_to(to + c * stride, keep<T>(mask, load(from + c * kPanel<T>)));
+      for (Index c = 0; c < channels; ++c) add_to(to + c * stride, keep<T>(mask, load(strip + c * kLanes<T>)));
     }
   }
 };
@@ -63,22 +73,20 @@ class PanelCutter {
 
   bool done() const { return run_ == end_; }
 
-  void cut(Panel<T>& panel) {
+  INLINE void cut(Panel<T>& panel) {
     constexpr int L = kLanes<T>;
-    const Index samples = block_.samples;
-    panel.row = run_->row;
-    panel.piece_count = panel.lanes = 0;
-    while (run_ != end_ && run_->row == panel.row && panel.lanes < kPanel<T>) {
-      const int at = panel.lanes, low = at % L;
-      const int count = std::min<Index>(L - low, run_->length * samples - used_);
+    const Index samples = block_.samples, row = run_->row;
+    int pieces = 0, lanes = 0;
+    while (run_ != end_ && run_->row == row && lanes < kPanel<T>) {
+      const int low = lanes % L, count = std::min<Index>(L - low, run_->length * samples - used_);
       const Index query = (run_->query - block_.first_token[kQueries]) * samples + used_;
       const Index key = (run_->key - block_.first_token[kKeys]) * samples + used_;
-      panel.pieces[panel.piece_count++] = {lanes_between<T>(low, low + count), {query - low, key - low}, at - low, !low};
-      for (int m = 0; m < count; ++m) panel.source[kQueries][at + m] = query + m, panel.source[kKeys][at + m] = key + m;
-      panel.lanes += count;
+      panel.pieces[pieces++] = {lanes / L, low, low + count, {query - low, key - low}};
+      lanes += count;
       if ((used_ += count) == run_->length * samples) used_ = 0, ++run_;
     }
-    panel.row_ahead = run_ == end_ ? panel.row : run_->row;
+    panel.piece_count = pieces, panel.lanes = lanes;
+    panel.row = row, panel.row_ahead = run_ == end_ ? row : run_->row;
   }
 
  private:

@@ -4,26 +4,16 @@
 
 #include "simd.h"
 
-template <class T>
-struct Matrix {
-  const T* data;
-  Index step_stride, column_stride;
-  const T* ahead;  // as many entries as the product reads here are prefetched from there
-};
-
-template <class T, int V, int N, class Left, class Emit>
-INLINE void product_block(Left left, Matrix<T> right, Index steps, Index column, Emit emit) {
+template <class T, int V, int N, class Left, class Right, class Emit, class... Ahead>
+INLINE void product_block(Left left, Right right, Index steps, Index column, Emit emit, Ahead... ahead) {
   Vec<T> sums[N][V] = {};
-  const T* entries = right.data + column * right.column_stride;
-  const T* ahead = right.ahead + column * steps;
 #pragma GCC unroll 2
-  for (Index step = 0; step < steps; ++step, entries += right.step_stride, ahead += N) {
-    const T* line = left(step);
+  for (Index step = 0; step < steps; ++step) {
     Vec<T> vectors[V];
-    UNROLL for (int v = 0; v < V; ++v) vectors[v] = load(line + v * kLanes<T>);
-    __builtin_prefetch(ahead, 0, 2);
+    UNROLL for (int v = 0; v < V; ++v) vectors[v] = load(left(step, v));
+    (__builtin_prefetch(ahead + column * steps + step * N, 0, 2), ...);
     UNROLL for (int n = 0; n < N; ++n) {
-      const T entry = entries[n * right.column_stride];
+      const T entry = *right(step, column + n);
       UNROLL for (int v = 0; v < V; ++v) sums[n][v] += vectors[v] * entry;
     }
   }
@@ -32,15 +22,18 @@ INLINE void product_block(Left left, Matrix<T> right, Index steps, Index column,
   }
 }
 
-// Calls emit(column, v, Σ_step left(step)[v] · right[step][column]) for V vectors and all columns in [first, last).
-template <class T, int V, class Left, class Emit>
-INLINE void product(Left left, Matrix<T> right, Index steps, Index first, Index last, Emit emit) {
-  for (; first + kColumns <= last; first += kColumns) product_block<T, V, kColumns>(left, right, steps, first, emit);
+// Calls emit(column, v, Σ_step left(step, v) · right(step, column)) for V vectors and all columns in [first, last).
+// `left` and `right` give addresses. As many entries as the product reads are prefetched from `ahead`, if it is given.
+template <class T, int V, class Left, class Right, class Emit, class... Ahead>
+INLINE void product(Left left, Right right, Index steps, Index first, Index last, Emit emit, Ahead... ahead) {
+  for (; first + kColumns <= last; first += kColumns) {
+    product_block<T, V, kColumns>(left, right, steps, first, emit, ahead...);
+  }
   if (first + kColumns / 2 <= last) {
-    product_block<T, V, kColumns / 2>(left, right, steps, first, emit);
+    product_block<T, V, kColumns / 2>(left, right, steps, first, emit, ahead...);
     first += kColumns / 2;
   }
-  for (; first < last; ++first) product_block<T, V, 1>(left, right, steps, first, emit);
+  for (; first < last; ++first) product_block<T, V, 1>(left, right, steps, first, emit, ahead...);
 }
 
 // Calls body with the number of vectors that `lanes` fill, up to kVectors, as a constant.
@@ -66,12 +59,13 @@ void multiply(const float* left, Index stride, Index lanes, const float* right, 
   for (Index lane = 0, taken; lane < lanes; lane += taken) {
     taken = next_panel<float>(lanes - lane);
     with_vectors<float>(taken, [&](auto vectors) LAMBDA {
-      auto lines = [=](Index step) LAMBDA { return left + step * stride + lane; };
+      auto lines = [=](Index step, int v) LAMBDA { return left + step * stride + lane + v * kLanes<float>; };
+      auto entries = [=](Index step, Index column) LAMBDA { return right + step * step_stride + column * column_stride; };
       auto emit = [=](Index column, int v, Vec<float> sum) LAMBDA {
         float* to = out + column * stride + lane + v * kLanes<float>;
         kAdd ? add_to(to, sum) : store(to, sum);
       };
-      product<float, vectors()>(lines, {right, step_stride, column_stride, right}, steps, 0, columns, emit);
+      product<float, vectors()>(lines, entries, steps, 0, columns, emit);
     });
   }
 }

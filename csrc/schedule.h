@@ -36,24 +36,59 @@ void clear_unused_rows(const Call& call, const Side& side) {
   }
 }
 
+template <class T>
+void clear_unused_tokens(const Call& call, const Side& side, Index low, Index high) {
+  if (side.sums && high - low < side.tokens) clear(static_cast<T*>(side.sums), call.batch * side.tokens * call.width(side));
+}
+
+// How many panels the runs [0, end) make. A row starts a new one, so the count does not depend on the threads.
+template <class T>
+Index count_panels(const Call& call, Index samples, Index end) {
+  Index panels = 0, lanes = 0;
+  for (Index i = 0; i < end; ++i) {
+    lanes += call.runs[i].length * samples;
+    if (i + 1 == end || call.runs[i + 1].row != call.runs[i].row) panels += round_up(std::exchange(lanes, 0), kPanel<T>);
+  }
+  return panels / kPanel<T>;
+}
+
+// Where a side keeps the projection of panel `index` of `total`, or null. If not all fit, those kept are evenly spread.
+template <class T>
+T* kept_place(const Call& call, const Side& side, Index index, Index total) {
+  if (!side.kept) return nullptr;
+  const Index room = std::min(call.kept_lanes / kPanel<T>, total), slot = index * room / total;
+  return (index + 1) * room / total > slot ? static_cast<T*>(side.kept) + slot * kPanel<T> * call.width_out : nullptr;
+}
+
+// The runs [begin, end) of one block, whose first panel is number `index` of the call's `total`.
 template <class T, class Kernel>
-void run_panels(const Call& call, Worker<T>& w, const PairStaging<T>& pairs, const Block& block, Index begin, Index end) {
+void run_panels(const Call& call, Worker<T>& w, const PairStaging<T>& pairs, const Block& block, Index begin, Index end,
+                Index index, Index total) {
   PanelCutter<T> cutter(block, call.runs + begin, call.runs + end);
   Index lane = pairs.first_slot(begin) * block.samples;
-  for (bool new_row = true; !cutter.done(); lane += w.panel.lanes) {
+  for (bool new_row = true; !cutter.done(); lane += w.panel.lanes, ++index) {
     cutter.cut(w.panel);
-    if (new_row) w.queries.begin_row(block.first_sample == 0), w.keys.begin_row(block.first_sample == 0);
-    for (Index h = 0; call.pairs_in && h < call.heads; ++h) {
-      std::copy_n(pairs.lanes(h) + lane, w.panel.lanes, at(w.pairs_in.get(), h));
+    w.queries.kept = kept_place<T>(call, call.queries, index, total);
+    w.keys.kept = kept_place<T>(call, call.keys, index, total);
+    for (SideWorker<T>* side : {&w.queries, &w.keys}) {
+      if (new_row) side->table_grad.begin_row(w.panel.row, block.first_sample == 0);
+      side->begin_panel(!(Kernel::kReadsKept && side->kept));
     }
-    if (call.queries.x) w.queries.gather();
-    w.keys.gather();
+    // The rest of a last vector is another panel's, so such a panel works on a copy.
+    const bool copied = w.panel.lanes % kLanes<T>;
+    w.pairs = copied ? w.pairs_copy.get() : pairs.lanes(0) + lane, w.pairs_stride = copied ? kPanel<T> : pairs.stride();
+    for (Index h = 0; copied && call.pairs_in && h < call.heads; ++h) {
+      std::copy_n(pairs.lanes(h) + lane, w.panel.lanes, w.pair_lanes(h, 0));
+    }
     with_vectors<T>(w.panel.lanes, [&](auto vectors) { Kernel::template run<T, vectors()>(w); });
-    for (Index h = 0; call.pairs_out && h < call.heads; ++h) {
-      std::copy_n(at(w.pairs_out.get(), h), w.panel.lanes, pairs.lanes(h) + lane);
+    for (Index h = 0; copied && call.pairs_out && h < call.heads; ++h) {
+      std::copy_n(w.pair_lanes(h, 0), w.panel.lanes, pairs.lanes(h) + lane);
     }
     new_row = cutter.done() || w.panel.row_ahead != w.panel.row;
-    if (new_row) w.queries.end_row(), w.keys.end_row();
+    for (SideWorker<T>* side : {&w.queries, &w.keys}) {
+      side->end_panel();
+      if (new_row) side->table_grad.end_row();
+    }
   }
 }
 
@@ -62,8 +97,6 @@ void run_call(const Call& call) {
   clear_unused_rows<T>(call, call.queries);
   clear_unused_rows<T>(call, call.keys);
   const Index pair_count = call.batch * call.heads * call.queries.tokens * call.keys.tokens;
-  if (!call.run_count) return call.pairs_out ? clear(static_cast<T*>(call.pairs_out), pair_count) : void();
-
   Index low[2] = {call.queries.tokens, call.keys.tokens}, high[2] = {0, 0};
   for (const Run* run = call.runs; run != call.runs + call.run_count; ++run) {
     for (auto [role, token] : {std::pair{kQueries, run->query}, std::pair{kKeys, run->key}}) {
@@ -71,6 +104,10 @@ void run_call(const Call& call) {
       high[role] = std::max(high[role], token + run->length);
     }
   }
+  clear_unused_tokens<T>(call, call.queries, low[kQueries], high[kQueries]);
+  clear_unused_tokens<T>(call, call.keys, low[kKeys], high[kKeys]);
+  if (!call.run_count) return call.pairs_out ? clear(static_cast<T*>(call.pairs_out), pair_count) : void();
+
   // Narrow tables stay in cache, so small blocks keep the tokens there too. Wide ones are read again for each block.
   // The last block takes the remainder.
   const Index size = call.width_in * call.width_out <= 64 * 64 ? 16 : kMostSamples / 2;
@@ -84,6 +121,12 @@ void run_call(const Call& call) {
   std::deque<Worker<T>> workers;
   for (Index part = 0; part < parts; ++part) workers.emplace_back(call, queries, keys, part);
 
+  const Index panels = count_panels<T>(call, size, call.run_count);  // in each block but the last
+  const Index total = (blocks - 1) * panels + count_panels<T>(call, last_size, call.run_count);
+  for (void* kept : {call.queries.kept, call.keys.kept}) {
+    if (kept && call.pairs_out) prefer_huge_pages(kept, call.kept_lanes * call.width_out * sizeof(T));
+  }
+
   for (Index index = 0; index < blocks; ++index) {
     const Block block{index * size, index + 1 < blocks ? size : last_size, {low[kQueries], low[kKeys]}};
     queries.begin(block), keys.begin(block);
@@ -92,7 +135,8 @@ void run_call(const Call& call) {
       if (index == 0) pairs.clear_output(part);
     });
     in_parallel(parts, [&](Index part) {
-      run_panels<T, Kernel>(call, workers[part], pairs, block, cuts[part], cuts[part + 1]);
+      const Index first = index * panels + count_panels<T>(call, block.samples, cuts[part]);
+      run_panels<T, Kernel>(call, workers[part], pairs, block, cuts[part], cuts[part + 1], first, total);
     });
     in_parallel(parts, [&](Index part) { queries.finish(part), keys.finish(part), pairs.finish(block, part); });
   }

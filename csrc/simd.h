@@ -7,7 +7,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 24")
 
 // Declares the members that Python fills in. ops/native.py builds its own struct from this text, so the two agree.
 #define SHARED(...) \

@@ -1,98 +1,91 @@
 // What one thread can do with one side of a panel.
 #pragma once
 
-#include "product.h"
-#include "staging.h"
+#include "table_gradient.h"
 
+// A thread's own room for a panel's part of an operand.
 template <class T>
 struct Tile : Buffer<T> {
-  explicit Tile(Index channels) : Buffer<T>(channels * kPanel<T>) { clear(this->get(), channels * kPanel<T>); }
+  const Strips<T> strips;
+  explicit Tile(Index channels) : Buffer<T>(channels * kPanel<T>), strips(Strips<T>::from(this->get(), channels)) {
+    clear(this->get(), channels * kPanel<T>);
+  }
 };
-
-template <class T> INLINE T* at(T* tile, Index channel, int vector = 0) {
-  return tile + channel * kPanel<T> + vector * kLanes<T>;
-}
 
 template <class T>
 class SideWorker {
  public:
-  const Tile<T> inputs, outputs;  // before and after the table
+  Strips<T> inputs, sums;
+  T* kept = nullptr;  // where the forward pass leaves this panel's projection for the backward pass, if it does
+  TableGradient<T> table_grad;
 
   SideWorker(const Call& call, const Staging<T>& staging, Role role, Index part, const Panel<T>& panel)
-      : inputs(staging.width),
-        outputs(call.width_out),
+      : table_grad(call, staging),
         in_(call.width_in),
         out_(call.width_out),
         staging_(staging),
         role_(role),
         part_(part),
         panel_(panel),
-        table_grad_(staging.side.table_grad ? out_ * staging.line_stride : 0) {}
+        gathered_(staging.width),
+        to_scatter_(staging.width) {}
 
   bool has_table() const { return staging_.side.table; }
 
-  void gather() const { panel_.gather(role_, staging_.channels(), staging_.stride, staging_.width, inputs.get()); }
+  INLINE void begin_panel(bool needs_inputs) {
+    const Index width = staging_.width;
+    if (staging_.in_strips) {
+      for (int v = 0; v < panel_.piece_count; ++v) {
+        const Index offset = panel_.pieces[v].source[role_] * width;
+        if (staging_.side.x) inputs.data[v] = staging_.inputs() + offset;
+        if (staging_.side.sums) sums.data[v] = staging_.sums(part_) + offset;
+      }
+      return;
+    }
+    inputs = gathered_.strips, sums = to_scatter_.strips;
+    if (staging_.side.x && needs_inputs) panel_.gather(role_, staging_.inputs(), staging_.stride, width, inputs);
+    if (staging_.side.sums) clear(to_scatter_.get(), width * round_up(panel_.lanes, kLanes<T>));
+  }
 
-  void scatter_add(const T* tile) const {
-    panel_.scatter_add(role_, tile, staging_.width, staging_.sums(part_), staging_.stride);
+  INLINE void end_panel() const {
+    if (staging_.in_strips || !staging_.side.sums) return;
+    panel_.scatter_add(role_, sums, staging_.width, staging_.sums(part_), staging_.stride);
   }
 
   // Emits the channels [first, last) of inputs · table[row], or of the inputs if there is no table.
   template <int V, class Emit>
   INLINE void project(Index first, Index last, Emit emit) const {
-    const T* x = inputs.get();
-    if (has_table()) {
-      auto left = [x](Index k) LAMBDA { return at(x, k); };
-      return product<T, V>(left, {matrix(panel_.row), out_, 1, matrix(panel_.row_ahead)}, in_, first, last, emit);
-    }
-    for (Index n = first; n < last; ++n) {
-      UNROLL for (int v = 0; v < V; ++v) emit(n, v, load(at(x, n, v)));
-    }
+    if (!has_table()) return read<V>(inputs, first, last, emit);
+    auto left = [x = inputs](Index k, int v) LAMBDA { return x.at(k, v); };
+    auto right = [table = matrix(panel_.row), out = out_](Index k, Index n) LAMBDA { return table + k * out + n; };
+    product<T, V>(left, right, in_, first, last, emit, matrix(panel_.row_ahead));
+  }
+
+  // As `project`, but from what the forward pass kept, if it did.
+  template <int V, class Emit>
+  INLINE void project_again(Index first, Index last, Emit emit) const {
+    kept ? read<V>(Strips<T>::from(kept, out_), first, last, emit) : project<V>(first, last, emit);
   }
 
   // Emits every input channel of grad · table[row]ᵀ, summed over the output channels [first, last) alone.
   template <int V, class Emit>
-  INLINE void project_back(const T* grad, Index first, Index last, Emit emit) const {
-    auto left = [grad, first](Index n) LAMBDA { return at(grad, first + n); };
-    const Matrix<T> right{matrix(panel_.row) + first, 1, out_, matrix(panel_.row_ahead) + first * in_};
-    product<T, V>(left, right, last - first, 0, in_, emit);
+  INLINE void project_back(const Strips<T> grad, Index first, Index last, Emit emit) const {
+    auto left = [grad, first](Index n, int v) LAMBDA { return grad.at(first + n, v); };
+    auto right = [table = matrix(panel_.row) + first, out = out_](Index n, Index k) LAMBDA { return table + k * out + n; };
+    product<T, V>(left, right, last - first, 0, in_, emit, matrix(panel_.row_ahead) + first * in_);
   }
 
-  // Sums inputsᵀ · grad over the row's panels. Input channels fill the lanes here, so the sum is kept transposed.
-  void add_table_grad(const T* grad) const {
-    const Index stride = staging_.line_stride, lanes = panel_.lanes;
-    const T* lines[kPanel<T>];
-    for (int m = 0; m < lanes; ++m) lines[m] = staging_.lines() + panel_.source[role_][m] * stride;
-    const T* next_lines = lines[lanes - 1] + stride;  // where the next panel starts, if the run goes on
-    for (Index k = 0; k < stride; k += kPanel<T>) {
-      T* sums = table_grad_.get() + k;
-      with_vectors<T>(stride - k, [&](auto vectors) LAMBDA {
-        auto left = [&lines, k](Index m) LAMBDA { return lines[m] + k; };
-        auto emit = [sums, stride](Index n, int v, Vec<T> sum) LAMBDA { add_to(sums + n * stride + v * kLanes<T>, sum); };
-        product<T, vectors()>(left, {grad, 1, kPanel<T>, next_lines}, lanes, 0, out_, emit);
-      });
-    }
-  }
-
-  void begin_row(bool first_block) const {
-    if (!staging_.side.table_grad) return;
-    if (first_block) return clear(table_grad_.get(), out_ * staging_.line_stride);
-    transpose<T>(in_, out_, stored_lines(), summed_lines());
-  }
-
-  void end_row() const {
-    if (staging_.side.table_grad) transpose<T>(out_, in_, summed_lines(), stored_lines());
-  }
+  // Once `table_grad.next()` holds the panel's gradient.
+  INLINE void add_table_grad() { table_grad.add(panel_, role_); }
 
  private:
   const T* matrix(Index row) const { return static_cast<const T*>(staging_.side.table) + row * in_ * out_; }
 
-  auto stored_lines() const {
-    T* stored = static_cast<T*>(staging_.side.table_grad) + panel_.row * in_ * out_;
-    return [stored, stride = out_](Index k) { return stored + k * stride; };
-  }
-  auto summed_lines() const {
-    return [sums = table_grad_.get(), stride = staging_.line_stride](Index n) { return sums + n * stride; };
+  template <int V, class Emit>
+  static INLINE void read(const Strips<T> from, Index first, Index last, Emit emit) {
+    for (Index n = first; n < last; ++n) {
+      UNROLL for (int v = 0; v < V; ++v) emit(n, v, load(from.at(n, v)));
+    }
   }
 
   const Index in_, out_;
@@ -100,24 +93,27 @@ class SideWorker {
   const Role role_;
   const Index part_;
   const Panel<T>& panel_;
-  const Buffer<T> table_grad_;
+  const Tile<T> gathered_, to_scatter_;
 };
 
 // One thread's panel and tiles.
 template <class T>
 struct Worker {
   Panel<T> panel;
-  const Index heads, head_dim, width_in;
-  const SideWorker<T> queries, keys;
-  const Tile<T> pairs_in, pairs_out, x_grad;  // the first two are [head][lane]
+  const Index heads, head_dim, width_out;
+  SideWorker<T> queries, keys;
+  const Tile<T> projected, pairs_copy;
+  T* pairs;  // the panel's scores or weights, as [head][lane]. A kernel's results replace its inputs.
+  Index pairs_stride;
 
   Worker(const Call& call, const Staging<T>& staged_queries, const Staging<T>& staged_keys, Index part)
       : heads(call.heads),
         head_dim(call.width_out / call.heads),
-        width_in(call.width_in),
+        width_out(call.width_out),
         queries(call, staged_queries, kQueries, part, panel),
         keys(call, staged_keys, kKeys, part, panel),
-        pairs_in(call.heads),
-        pairs_out(call.heads),
-        x_grad(call.width_in) {}
+        projected(call.width_out),
+        pairs_copy(call.heads) {}
+
+  T* pair_lanes(Index head, int vector) const { return pairs + head * pairs_stride + vector * kLanes<T>; }
 };

@@ -9,15 +9,16 @@ from hypothesis import strategies as st
 
 from cases import assert_agrees, assert_matches_reference, layers, results
 from translution import AlphaTranslution, Translution
-from translution.geometry import blocks
-from translution.ops import blockwise, compute, dense, dispatch, native, planning, portable
+from translution.geometry import Geometry, Pairs, Region, blocks
+from translution.ops import blockwise, definition, dense, dispatch, kept, native, planning, portable
+from translution.ops.definition import Operand, Problem, Tables
 
 
 @pytest.fixture
 def every_row_far(monkeypatch):
     monkeypatch.setattr(planning, "_CPU_CALL_COST", -1e12)
-    for name in ("plan_scores", "plan_values"):
-        monkeypatch.setattr(compute, name, getattr(planning, name).__wrapped__)
+    for name in ("_check_scores", "_check_values"):
+        monkeypatch.setattr(planning, name, getattr(planning, name).__wrapped__)
 
 
 @settings(max_examples=100)
@@ -29,7 +30,14 @@ def test_native(instruction_set, case):
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("kind", "dim", "batch"), [(Translution, 100, 3), (Translution, 70, 131), (AlphaTranslution, 24, 53)]
+    ("kind", "dim", "batch"),
+    [
+        (Translution, 100, 3),
+        (Translution, 100, 48),
+        (Translution, 70, 131),
+        (AlphaTranslution, 24, 53),
+        (AlphaTranslution, 24, 32),
+    ],
 )
 def test_native_threads_and_sample_blocks(instruction_set, threads, count, kind, dim, batch):
     layer, x = kind(dim, 3, (2, 3), class_token=True), torch.randn(batch, 7, dim)
@@ -80,26 +88,56 @@ def test_native_with_few_queries_on_threads(instruction_set, threads):
     spread=st.sampled_from([1, 40]),
 )
 def test_dense_branch(instruction_set, tokens, head_dim, mask_shape, spread):
-    bias, queries = torch.randn(2, 3, tokens - 3, tokens) * spread, tokens - 3
-    q, k, v = torch.randn(2, tokens, 3, 3, head_dim).permute(2, 0, 3, 1, 4)
+    queries, geometry = tokens - 3, Geometry.create(tokens)
     everything = torch.ones(queries, tokens, dtype=torch.bool)
     masks = {"keys": torch.rand(2, 1, 1, tokens) < 0.5, "pairs": torch.rand(2, 1, queries, tokens) < 0.1}
     allowed = {**masks, "causal": everything.tril(-1)}.get(mask_shape)
-    upstream = torch.randn(bias.shape), torch.randn(2, 3, head_dim, queries).mT
-
-    def plain(bias, q, k, v, allowed, scale):
-        scores = bias + scale * q @ k.mT
-        if allowed is not None:
-            scores = scores.masked_fill(~allowed & allowed.any(-1, keepdim=True), -torch.inf)
-        weights = scores.softmax(-1) * (1 if allowed is None else allowed)
-        return weights, weights @ v
+    pairs = Pairs(geometry, Region((tokens,), (3, tokens), ((0, tokens),)), allowed)
+    inputs = *torch.randn(2, tokens, 3, 3, head_dim).permute(2, 0, 3, 1, 4), *torch.randn(3, 2, tokens, 6)
+    inputs += (torch.randn(3, geometry.rows, 6, 6) * (spread / 6) ** 0.5,)
+    upstream = torch.randn(2, 3 * head_dim, queries).mT, torch.randn(2, queries, 6)
 
     def run(attend, dtype):
-        inputs = [x.to(dtype).requires_grad_() for x in (bias.detach(), q[:, :, 3:].detach(), k.detach(), v.detach())]
-        outputs = attend(*inputs, allowed, 0.3)
-        return dict(enumerate([*outputs, *torch.autograd.grad(outputs, inputs, [x.to(dtype) for x in upstream])]))
+        q, k, v, xq, xk, xv, tables = leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        operands = Operand(q[:, :, 3:], xq[:, 3:]), Operand(k, xk), Operand(v, xv)
+        outputs = attend(Problem(*operands, Tables(3, *tables), pairs, 0.3, 0.0, "native", False))[:2]
+        return dict(enumerate([*outputs, *torch.autograd.grad(outputs, leaves, [x.to(dtype) for x in upstream])]))
 
-    assert_agrees(run(dense.biased_attention, torch.float32), run(plain, torch.float64), 2e-5)
+    assert_agrees(run(dense.attend, torch.float32), run(definition.attend, torch.float64), 5e-5)
+
+
+@pytest.mark.parametrize("budget", [0, 100_000, kept.MOST_BYTES])
+@pytest.mark.parametrize(("batch", "relative"), [(3, "qkv"), (16, "qkv"), (131, "qkv"), (5, "kv"), (5, "qv")])
+def test_kept_projections_at_any_budget_and_threads(instruction_set, threads, monkeypatch, budget, batch, relative):
+    monkeypatch.setattr(kept, "MOST_BYTES", budget)
+    monkeypatch.setattr(kept, "NARROWEST", 1)
+    layer, x = Translution(40, 2, (2, 3), class_token=True, relative=relative), torch.randn(batch, 7, 40)
+    expected = results(layer, x, "reference", torch.float64)
+    threads(3)
+    layer.register_full_backward_pre_hook(lambda *_: threads(2))
+    assert_agrees(results(layer, x, "native"), expected, 2e-5)
+
+
+def test_kept_projections_stay_within_their_budget(monkeypatch):
+    def saved_bytes(budget):
+        monkeypatch.setattr(kept, "MOST_BYTES", budget)
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+            Translution(96, 2, 9)(torch.randn(40, 9, 96))
+        return sum(sizes)
+
+    assert saved_bytes(768_000) - saved_bytes(0) == 768_000
+    assert saved_bytes(2**30) - saved_bytes(0) == 40 * 81 * 2 * 96 * 4
+
+
+@pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
+def test_fused_nodes_survive_checkpointing_and_refuse_a_second_derivative(kind):
+    layer, x = kind(96, 2, 9), torch.randn(4, 9, 96, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    y = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], expected)
+    with pytest.raises(RuntimeError, match="reference"):
+        expected.sum().backward()
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -69,7 +69,7 @@ def useful_flops(layer: TranslutionBase, batch: int) -> float:
     """6 · batch · pairs · in · out for each table: one product forward and two backward."""
     geometry = layer.geometry
     blocks = query_blocks(geometry, geometry.all_pairs(geometry.grid))
-    pairs = sum(int(plan_pairs.__wrapped__(geometry, block).runs[:, 3].sum()) for block in blocks)
+    pairs = sum(plan_pairs(geometry, block).pair_count for block in blocks)
     return 6.0 * batch * pairs * sum(table[0].numel() for table in _tables(layer))
 
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from translution.geometry.cache import PLANS
 from translution.geometry.rules import Geometry, Region, Span
 
 Ints = NDArray[np.int64]
 T = TypeVar("T")
+
+_FAR_ROW_BYTES = 1000  # of Python objects
 
 
 class Workload(NamedTuple):
@@ -45,22 +48,40 @@ class PairPlan:
     region: Region
     runs: Ints
     far: tuple[FarRow, ...]
-    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    _name: object = field(default_factory=object, repr=False)  # stands for it in the cache, without keeping it
+
+    @property
+    def nbytes(self) -> int:
+        return self.runs.nbytes + _FAR_ROW_BYTES * (len(self.far) + 1)
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        return self.region.shape
+
+    @cached_property
+    def address(self) -> int:
+        return self.runs.ctypes.data
+
+    @cached_property
+    def pair_count(self) -> int:
+        """In the runs."""
+        return int(self.runs[:, 3].sum())
 
     def pairs(self) -> Ints:
         """The runs, spelled out as `(row, query, key)`, sorted by row."""
         return _spell_out(self.runs)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keeps a back end's own form of this plan, such as indices on a device, as long as the plan."""
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]  # type: ignore[no-any-return]
+        """Caches a back end's own form of this plan, such as indices on a device."""
+        return PLANS.get((self._name, key), make)
 
 
-@lru_cache(maxsize=256)
 def plan_pairs(geometry: Geometry, region: Region, workload: Workload | None = None) -> PairPlan:
-    """Plans a region. Without a workload, every pair is in the runs."""
+    """Plans a region, in time proportional to its runs. Without a workload, every pair is in the runs."""
+    return PLANS.get((geometry.text, region, workload), lambda: _plan(geometry, region, workload))
+
+
+def _plan(geometry: Geometry, region: Region, workload: Workload | None) -> PairPlan:
     parts, seen = [], 0
     for span in region.keys:
         part = _span_runs(geometry, region, span)

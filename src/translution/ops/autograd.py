@@ -1,6 +1,6 @@
 """The primitives' derivatives, for autograd and for `torch.func`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +25,21 @@ def register_derivatives(
     return _differentiable(op, save, differentiate, library)
 
 
+def refuse_second_derivative(grads: Sequence[Tensor | None], *inputs: Tensor | None) -> Sequence[Tensor | None]:
+    """Ties a kernel's gradients to its inputs, so that differentiating them raises instead of giving zero."""
+    return _FirstDerivatives.apply(len(grads), *grads, *inputs) if torch.is_grad_enabled() else grads
+
+
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
     raise RuntimeError("only backend='reference' has second derivatives")
+
+
+class _FirstDerivatives(torch.autograd.Function):
+    backward: Any = staticmethod(_refuse_second_derivative)
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple([None if x is None else x.detach() for x in tensors[:count]])
 
 
 def refuse_forward_mode(*_: Any) -> None:

@@ -20,9 +20,9 @@ def scores_forward(
     region: list[int],
     name: str,
 ) -> Tensor:
-    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, tuple(region))
+    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, region)
     if not xq.numel() or not xk.numel():
-        return xq.new_zeros(len(xq), heads, *plan.region.shape)
+        return xq.new_zeros(len(xq), heads, *plan.shape)
     inputs = _contiguous(xq, xk, tq, tk)
     with _no_autocast(xq):
         scores = _backend(name, xq).scores_forward(plan, *inputs, heads)  # type: ignore[call-arg]
@@ -34,8 +34,8 @@ def scores_backward(
     grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int, *where: Any
 ) -> list[Tensor]:
     geometry, region, name = where
-    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, tuple(region))
-    expect("the gradient", grad, (len(xq), heads, *plan.region.shape), xq)
+    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, region)
+    expect("the gradient", grad, (len(xq), heads, *plan.shape), xq)
     inputs = _contiguous(grad, xq, xk, tq, tk)
     if not grad.numel():
         return [torch.zeros_like(x) for x in inputs[1:] if x is not None]
@@ -46,7 +46,7 @@ def scores_backward(
 
 
 def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: list[int], name: str) -> Tensor:
-    plan = plan_values(*describe(weights, x, table), geometry, tuple(region))
+    plan = plan_values(*describe(weights, x, table), geometry, region)
     if not weights.numel():
         return x.new_zeros(len(x), weights.shape[2], table.shape[2])
     inputs = _contiguous(weights, x, table)
@@ -59,7 +59,7 @@ def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, reg
 def values_backward(
     grad: Tensor, weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: list[int], name: str
 ) -> list[Tensor]:
-    plan = plan_values(*describe(weights, x, table), geometry, tuple(region))
+    plan = plan_values(*describe(weights, x, table), geometry, region)
     expect("the gradient", grad, (len(x), weights.shape[2], table.shape[2]), x)
     inputs = _contiguous(grad, weights, x, table)
     if not weights.numel():

@@ -12,7 +12,7 @@ from translution.ops.planning import describe, plan_scores, plan_values
 
 def _flops(plan: PairPlan, batch: int, tq: Tensor | None, tk: Tensor | None) -> int:
     """A near pair takes a product with each table, and a far row one for each token. Every pair takes a dot product."""
-    near = int(plan.runs[:, 3].sum())
+    near = plan.pair_count
     boxes = [(row.queries.stop - row.queries.start, row.keys.stop - row.keys.start) for row in plan.far]
     total = 0
     for side, table in enumerate((tq, tk)):
@@ -25,11 +25,11 @@ def _flops(plan: PairPlan, batch: int, tq: Tensor | None, tk: Tensor | None) -> 
 def _scores(
     xq: Tensor, xk: Tensor, tq: Any, tk: Any, heads: int, geometry: str, region: Any, *_: Any, **__: Any
 ) -> int:
-    return _flops(plan_scores(*describe(xq, xk, tq, tk), heads, geometry, tuple(region)), len(xq), tq, tk)
+    return _flops(plan_scores(*describe(xq, xk, tq, tk), heads, geometry, region), len(xq), tq, tk)
 
 
 def _values(weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: Any, *_: Any, **__: Any) -> int:
-    return _flops(plan_values(*describe(weights, x, table), geometry, tuple(region)), len(x), None, table)
+    return _flops(plan_values(*describe(weights, x, table), geometry, region), len(x), None, table)
 
 
 def _register(name: str, forward: Any) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from translution.geometry import PairPlan
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _INVALID, _OUT_OF_RESOURCES = 1, 2
 _SCALARS = {"Index": ctypes.c_int64, "double": ctypes.c_double}
+
+Kept = Sequence[Tensor | None]
 
 
 @cache
@@ -85,29 +88,34 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 class _Operands(NamedTuple):
-    """One side's tensors, named as in `Side`."""
+    """One side's tensors, in the order of `Side`."""
 
     x: Any = None
     table: Any = None
     sums: Any = None
     table_grad: Any = None
+    kept: Any = None
 
 
 def _wide(x: Tensor) -> Tensor:
     """The kernels compute in float32, or in float64 if the activations are."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.element_size() >= 4 else x.float()
 
 
-def _inputs(x: Tensor, table: Tensor | None, backward: bool = False) -> _Operands:
+def _as(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.dtype == like.dtype else x.to(like.dtype)  # quicker than a `to` that does nothing
+
+
+def _inputs(x: Tensor, table: Tensor | None, kept: Tensor | None = None, backward: bool = False) -> _Operands:
     x = _wide(x)
-    table = None if table is None else table.to(x.dtype)
+    table = None if table is None else _as(table, x)
     if not backward:
-        return _Operands(x, table)
-    return _Operands(x, table, torch.zeros_like(x), None if table is None else torch.empty_like(table))
+        return _Operands(x, table, kept=kept)
+    return _Operands(x, table, torch.empty_like(x), None if table is None else torch.empty_like(table), kept)
 
 
 def _gradients(side: _Operands, x: Tensor, table: Tensor | None) -> tuple[Tensor, Any]:
-    return side.sums.to(x.dtype), None if table is None else side.table_grad.to(table.dtype)
+    return _as(side.sums, x), None if table is None else _as(side.table_grad, table)
 
 
 def address(x: Tensor | None) -> int | None:
@@ -124,14 +132,22 @@ def _run(
     write: Tensor | None,
 ) -> None:
     x, table = keys.x, queries.table if keys.table is None else keys.table
-    query_side, key_side = (
-        struct("Side")(tokens=tokens, **{name: address(tensor) for name, tensor in side._asdict().items()})
-        for tokens, side in zip(plan.region.shape, (queries, keys), strict=True)
+    (rows, width_in, width_out), kept = table.shape, queries.kept if keys.kept is None else keys.kept
+    call = struct("Call")(
+        batch=x.shape[0],
+        heads=heads,
+        rows=rows,
+        width_in=width_in,
+        width_out=width_out,
+        threads=torch.get_num_threads(),
+        run_count=len(plan.runs),
+        kept_lanes=0 if kept is None else kept.shape[0],
+        runs=plan.address,
+        queries=(plan.shape[0], *map(address, queries)),
+        keys=(plan.shape[1], *map(address, keys)),
+        pairs_in=address(read),
+        pairs_out=address(write),
     )
-    call = struct("Call")(batch=len(x), heads=heads, queries=query_side, keys=key_side, threads=torch.get_num_threads())
-    call.rows, call.width_in, call.width_out = table.shape
-    call.runs, call.run_count = plan.runs.ctypes.data, len(plan.runs)
-    call.pairs_in, call.pairs_out = address(read), address(write)
     check(getattr(kernels(), name)(ctypes.byref(call), x.element_size()), x)
 
 
@@ -143,17 +159,26 @@ def check(status: int, x: Tensor) -> None:
         raise MemoryError(f"the CPU kernels found no memory or threads for an input of shape {tuple(x.shape)}")
 
 
-def scores_forward(plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
-    queries, keys = _inputs(xq, tq), _inputs(xk, tk)
-    scores = keys.x.new_empty(len(xq), heads, *plan.region.shape)
+def scores_forward(
+    plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int, kept: Kept = (None, None)
+) -> Tensor:
+    """`kept` has room for each side's projections, as (lanes, width_out), which `scores_backward` then reads."""
+    queries, keys = _inputs(xq, tq, kept[0]), _inputs(xk, tk, kept[1])
+    scores = keys.x.new_empty(xq.shape[0], heads, *plan.shape)
     _run("scores_forward", plan, heads, queries, keys, None, scores)
-    return scores.to(xq.dtype)
+    return _as(scores, xq)
 
 
 def scores_backward(
-    plan: PairPlan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
+    plan: PairPlan,
+    grad: Tensor,
+    xq: Tensor,
+    xk: Tensor,
+    tq: Tensor | None,
+    tk: Tensor | None,
+    kept: Kept = (None, None),
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    queries, keys = _inputs(xq, tq, backward=True), _inputs(xk, tk, backward=True)
+    queries, keys = _inputs(xq, tq, kept[0], backward=True), _inputs(xk, tk, kept[1], backward=True)
     _run("scores_backward", plan, grad.shape[1], queries, keys, _wide(grad), None)
     (xq_grad, tq_grad), (xk_grad, tk_grad) = _gradients(queries, xq, tq), _gradients(keys, xk, tk)
     return xq_grad, xk_grad, tq_grad, tk_grad
@@ -161,9 +186,9 @@ def scores_backward(
 
 def values_forward(plan: PairPlan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
     keys = _inputs(x, table)
-    out = keys.x.new_zeros(len(x), weights.shape[2], table.shape[2])
+    out = keys.x.new_empty(x.shape[0], weights.shape[2], table.shape[2])
     _run("values_forward", plan, weights.shape[1], _Operands(sums=out), keys, _wide(weights), None)
-    return out.to(x.dtype)
+    return _as(out, x)
 
 
 def values_backward(
@@ -172,4 +197,4 @@ def values_backward(
     keys = _inputs(x, table, backward=True)
     weights_grad = keys.x.new_empty(weights.shape)
     _run("values_backward", plan, weights.shape[1], _inputs(grad, None), keys, _wide(weights), weights_grad)
-    return weights_grad.to(weights.dtype), *_gradients(keys, x, table)
+    return _as(weights_grad, weights), *_gradients(keys, x, table)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from translution.ops import kept
 from translution.ops.definition import Attended, Problem, join_heads
 from translution.ops.primitives import pair_scores, pair_values
 
@@ -26,8 +27,10 @@ def per_pair_scores(problem: Problem) -> Tensor | None:
     xq, xk, tables, pairs = problem.queries.per_pair, problem.keys.per_pair, problem.tables, problem.pairs
     if xq is None or xk is None or tables is None:
         return None
-    where = pairs.geometry, pairs.region, problem.backend
-    return pair_scores(xq * problem.scale, xk, tables.q, tables.k, tables.heads, *where)
+    xq = xq * problem.scale
+    if (found := kept.scores(xq, xk, tables, pairs, problem.backend)) is not None:
+        return found
+    return pair_scores(xq, xk, tables.q, tables.k, tables.heads, pairs.geometry, pairs.region, problem.backend)
 
 
 def softmax(problem: Problem, scores: Tensor) -> Tensor:

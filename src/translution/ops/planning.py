@@ -1,5 +1,6 @@
 """Checks the ops' inputs and finds their plan, once for each combination of shapes."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ def describe(*tensors: Tensor | None) -> list[Any]:
     return [None if x is None else Form(x.shape, x.dtype, x.device) for x in tensors]
 
 
+def locate(geometry: Geometry, region: Region) -> tuple[str, list[int]]:
+    """A geometry and a region, as the ops take them."""
+    return geometry.text, [*region.grid, *region.queries, *[end for span in region.keys for end in span]]
+
+
 def expect(
     name: str, x: Form | Tensor, shape: tuple[int | None, ...], like: Form | Tensor, any_float: bool = False
 ) -> None:
@@ -49,22 +55,34 @@ def _parse(text: str, numbers: tuple[int, ...]) -> tuple[Geometry, Region, int]:
     if len(spans) < 2 or min(grid) < 0 or not all(0 <= low <= high <= geometry.tokens(grid) for low, high in spans):
         raise ValueError(f"a region must be a grid, then spans of queries and keys within it, got {numbers}")
     geometry.check_fits(grid)
+    if len(grid) == 1 and geometry.axes[0].sharing != "wrap":  # so that the blocks of other lengths share their plans
+        grid = (max(ends),)
     return geometry, Region(grid, spans[0], spans[1:]), geometry.rows
 
 
-def _plan(geometry: Geometry, region: Region, x: Form, table: Form, heads: int) -> PairPlan:
+def _workload(x: Form, table: Form, heads: int) -> Workload:
     _, width_in, width_out = table.shape
     if heads < 1 or width_out % heads:
         raise ValueError(f"heads must divide the table's {width_out} outputs, got {heads}")
     call_cost = _CPU_CALL_COST if x.device.type == "cpu" else _GPU_CALL_COST
     batch = 1 << max(x.batch.bit_length() - 1, 0)  # rounded, so that similar batches share a plan
-    return plan_pairs(geometry, region, Workload(batch, width_in, width_out, heads, call_cost))
+    return Workload(batch, width_in, width_out, heads, call_cost)
+
+
+def plan_scores(
+    xq: Form, xk: Form, tq: Form | None, tk: Form | None, heads: int, text: str, numbers: Sequence[int]
+) -> PairPlan:
+    return plan_pairs(*_check_scores(xq, xk, tq, tk, heads, text, tuple(numbers)))
+
+
+def plan_values(weights: Form, x: Form, table: Form, text: str, numbers: Sequence[int]) -> PairPlan:
+    return plan_pairs(*_check_values(weights, x, table, text, tuple(numbers)))
 
 
 @lru_cache(maxsize=256)
-def plan_scores(
+def _check_scores(
     xq: Form, xk: Form, tq: Form | None, tk: Form | None, heads: int, text: str, numbers: tuple[int, ...]
-) -> PairPlan:
+) -> tuple[Geometry, Region, Workload]:
     geometry, region, rows = _parse(text, numbers)
     table = tk if tq is None else tq
     if table is None:
@@ -74,13 +92,15 @@ def plan_scores(
         if side_table is not None:
             expect(f"the table of the {name}", side_table, tuple(table.shape), xq, any_float=True)
         expect(f"the {name}", x, (xq.batch, tokens, table.shape[2 if side_table is None else 1]), xq)
-    return _plan(geometry, region, xq, table, heads)
+    return geometry, region, _workload(xq, table, heads)
 
 
 @lru_cache(maxsize=256)
-def plan_values(weights: Form, x: Form, table: Form, text: str, numbers: tuple[int, ...]) -> PairPlan:
+def _check_values(
+    weights: Form, x: Form, table: Form, text: str, numbers: tuple[int, ...]
+) -> tuple[Geometry, Region, Workload]:
     geometry, region, rows = _parse(text, numbers)
     expect("the table", table, (rows, None, None), x, any_float=True)
     expect("the values", x, (x.batch, region.shape[1], table.shape[1]), x)
     expect("the weights", weights, (x.batch, None, *region.shape), x)
-    return _plan(geometry, region, x, table, weights.shape[1])
+    return geometry, region, _workload(x, table, weights.shape[1])

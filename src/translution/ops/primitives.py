@@ -16,6 +16,10 @@ from translution.geometry import Geometry, Region
 from translution.hooks import when_imported
 from translution.ops import compute, reference
 from translution.ops.autograd import refuse_forward_mode, register_derivatives
+from translution.ops.planning import locate
+
+# Plans keep tensors on the device between calls, which a CUDA graph of the compiler's would free or overwrite.
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 
 
 def pair_scores(
@@ -37,7 +41,7 @@ def pair_scores(
         return reference.pair_scores(xq, xk, tq, tk, heads, geometry, region)
     _refuse_unsupported(xq, xk, tq, tk)
     xq, xk = autocast(xq), autocast(xk)
-    return _scores(xq, xk, tq, tk, heads, geometry.text, _flat(region), backend)
+    return _scores(xq, xk, tq, tk, heads, *locate(geometry, region), backend)
 
 
 def pair_values(
@@ -51,7 +55,7 @@ def pair_values(
         return reference.pair_values(weights, x, table, geometry, region)
     _refuse_unsupported(weights, x, table)
     weights, x = autocast(weights), autocast(x)
-    return _values(weights, x, table, geometry.text, _flat(region), backend)
+    return _values(weights, x, table, *locate(geometry, region), backend)
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -71,10 +75,6 @@ def _refuse_unsupported(*inputs: Tensor | None) -> None:
             refuse_forward_mode()
 
 
-def _flat(region: Region) -> list[int]:
-    return [*region.grid, *region.queries, *[end for span in region.keys for end in span]]
-
-
 def _like(*inputs: Tensor | None) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in inputs if x is not None]
 
@@ -88,8 +88,8 @@ def _register(
     """Defines an op whose first `count` inputs are tensors or None, and the op for their gradients."""
     # Exported programs store these names.
     inputs += ", str geometry, SymInt[] window, str backend"
-    _library.define(f"{name}({inputs}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-    _library.define(f"{name}_backward(Tensor grad, {inputs}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+    _library.define(f"{name}({inputs}) -> Tensor", tags=TAGS)
+    _library.define(f"{name}_backward(Tensor grad, {inputs}) -> Tensor[]", tags=TAGS)
     _library.impl(name, forward, "CompositeExplicitAutograd")
     _library.impl(f"{name}_backward", backward, "CompositeExplicitAutograd")
     op, backward_op = getattr(torch.ops.translution, name), getattr(torch.ops.translution, f"{name}_backward")
