@@ -124,3 +124,26 @@ def test_the_example_runs(hosts, tmp_path):
     out = subprocess.run([sys.executable, script, tmp_path, *flags], check=True, capture_output=True, text=True).stdout
     untuned, *arms = (float(row.split("|")[5]) for row in out.splitlines()[-4:])
     assert all(perplexity < untuned for perplexity in arms)
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        ("llama", "sdpa"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("gpt2", "eager"), ("mistral", "sdpa")]),
+    ],
+)
+def test_a_static_cache_compiles_as_many_graphs_as_in_the_host(hosts, name, implementation):
+    def compiled(model):
+        torch.compiler.reset()
+        graphs = []
+        config = transformers.CompileConfig(True, backend=lambda graph, _: graphs.append(0) or graph, mode=None)
+        config._compile_all_devices = True
+        static = {"cache_implementation": "static", "compile_config": config}
+        return generate(model, ids, attention_mask=LEFT_PADDED, **static), len(graphs)
+
+    options, ids = {"attn_implementation": implementation}, hosts.inputs(name, 5)
+    model = hosts.trained(name, **options)
+    found, graphs = compiled(model)
+    assert 0 < graphs == compiled(hosts.build(name, **options))[1]
+    assert_close(found, generate(model, ids, attention_mask=LEFT_PADDED), **CLOSE)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from hypothesis import strategies as st
 
 from cases import geometries
 from translution.geometry import Geometry, Region, Workload, blocks, plan_pairs, query_blocks
+from translution.geometry.cache import PLANS, SizedCache
+from translution.ops import portable
+from translution.ops.upload import row_counts
 
 
 def spelled_out(options, grid):
@@ -108,3 +112,23 @@ def test_work_is_linear_with_max_distance(options):
         return sum(math.prod(block.shape) for block in query_blocks(geometry, geometry.all_pairs((length,))))
 
     assert work(20_480) <= 10.5 * work(2048)
+
+
+def test_500_lengths_leave_under_64_mb_of_plans():
+    geometry, x = Geometry.create(512, sharing="log", radius=4), torch.empty(1, 1, 24)
+    tracemalloc.start()
+    PLANS.clear()
+    for length in range(600, 1100):
+        plan = plan_pairs(geometry, geometry.all_pairs((length,)))
+        assert [row_counts(plan).sum(), portable._cuts(plan, x, x)[0][0] > 0] == [length**2, True]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 64e6 and held < 1.1 * PLANS.nbytes + 1e6
+
+
+def test_the_cache_drops_what_was_used_least_recently():
+    cache, made = SizedCache(3.5e6), []
+    for key in "abcadab":
+        cache.get(key, lambda key=key: made.append(key) or torch.empty(250_000))
+    assert "".join(made) == "abcdb" and 3e6 < cache.nbytes < 3.5e6
+    assert cache.get("huge", lambda: torch.empty(10**7)) is cache.get("huge", list)

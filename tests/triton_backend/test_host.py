@@ -1,7 +1,9 @@
 """All that the Triton back end does on the host: schedules, launches, the choice of tile, and falling back."""
 
+import subprocess
 import sys
 import warnings
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -13,7 +15,8 @@ from hypothesis import strategies as st
 from cases import assert_agrees, geometries, results
 from translution import Translution
 from translution.geometry import Geometry, plan_pairs
-from translution.ops import dispatch, portable
+from translution.geometry.cache import PLANS
+from translution.ops import dispatch, portable, upload
 from translution.ops import triton as kernels
 from translution.ops.errors import KernelError
 from translution.ops.triton import schedule, tiles, tuning
@@ -50,6 +53,22 @@ def test_schedules_hold_each_pair_once(case, side, group, wanted):
     assert_cover(segments, steps.counts)
     pairs, segments = schedule.by_row(plan, CPU, wanted, 1)
     assert_cover(segments, pairs.counts)
+    assert np.array_equal(torch.stack(pairs.tokens, 1), plan.pairs()[:, 1:])
+
+
+def test_the_lines_of_a_grid_share_their_steps():
+    geometry = Geometry.create((4, 4))
+    steps, _ = schedule.by_token(plan_pairs(geometry, geometry.all_pairs((4, 4))), 0, 16, CPU, 0)
+    assert steps.rows.tolist() == list(range(geometry.rows))
+
+
+def test_the_host_keeps_nothing_for_each_pair_of_a_long_input():
+    geometry, meta = Geometry.create(4096, causal=True), torch.device("meta")
+    PLANS.clear()
+    plan = plan_pairs(geometry, geometry.all_pairs((4096,)))
+    assert len(schedule.by_row(plan, meta, 512, 256)[0].tokens[0]) == plan.pair_count == 4096 * 4097 // 2
+    assert len(schedule.by_token(plan, 1, 2, meta, 512)[0].rows) > plan.pair_count / 2
+    assert PLANS.nbytes < 1e6
 
 
 @pytest.fixture
@@ -209,3 +228,60 @@ def test_cpu_tensors_and_float64_are_refused(monkeypatch):
         layer(torch.ones(1, 3, 4))
     with pytest.raises(RuntimeError, match=r"got torch\.float64"):
         layer.double()(torch.ones(1, 3, 4).double())
+
+
+def test_rocm_is_refused(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("translution.ops.triton.launch"), "INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
+    assert kernels.unsupported(torch.device("cuda"), torch.float16) is None
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert "NVIDIA" in kernels.unsupported(torch.device("cuda"), torch.float16)
+
+
+class Failing:
+    """A kernel whose launches raise these errors, and then work."""
+
+    __name__ = "kernel"
+
+    def __init__(self, *errors):
+        self.errors = list(errors)
+
+    def __getitem__(self, grid):
+        if self.errors:
+            raise self.errors.pop()
+        return lambda *arguments: None
+
+
+def test_the_drivers_out_of_memory_is_pytorchs_and_passes(monkeypatch):
+    launch = pytest.importorskip("translution.ops.triton.launch").launch
+    monkeypatch.setattr(tuning, "_failures", {})
+    kernel = Failing(RuntimeError("Triton Error [CUDA]: out of memory"))
+
+    def attempt(tile):
+        launch(kernel, 1, torch.ones(1))
+        return tile
+
+    with pytest.raises(torch.OutOfMemoryError):
+        tuning.run(TestTuning.JOB, 5, attempt)
+    assert tuning.run(TestTuning.JOB, 5, attempt) == TestTuning.FIRST
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("Failed to find C compiler. Please specify via CC"), subprocess.CalledProcessError(1, "gcc")]
+)
+def test_a_missing_compiler_or_header_is_named(error):
+    with pytest.raises(KernelError, match=r"C compiler and Python\.h"):
+        pytest.importorskip("translution.ops.triton.launch").launch(Failing(error), 1, torch.ones(1))
+
+
+def test_a_captured_graph_keeps_its_indices_and_cannot_plan(monkeypatch):
+    geometry = Geometry.create(5)
+    PLANS.clear()
+    plan = plan_pairs(geometry, geometry.all_pairs((5,)))
+    indices = weakref.ref(upload.pair_tokens(plan, CPU)[0])
+    monkeypatch.setattr(upload, "is_capturing", lambda device: True)
+    upload.pair_tokens(plan, CPU)
+    PLANS.clear()
+    assert indices() is not None
+    with pytest.raises(RuntimeError, match="run a step of this shape just before the capture"):
+        upload.pair_tokens(plan, CPU)

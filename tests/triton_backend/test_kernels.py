@@ -19,7 +19,7 @@ from translution.geometry import Geometry, PairPlan, plan_pairs
 from translution.mixers.cache import Cache
 from translution.ops import dispatch, portable, probe
 from translution.ops import triton as kernels
-from translution.ops.triton import tiles, tuning
+from translution.ops.triton import schedule, tiles, tuning
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -177,8 +177,7 @@ def test_rows_with_many_pairs_are_summed_in_segments(device):
         run = problem(5, 16, 1, 16, 16, torch.float32, device, sharing="clip", radius=1, causal=True)
         assert_problem_agrees(run, torch.float32)
     geometry = Geometry.create(5, sharing="clip", radius=1, causal=True)
-    derived = plan_pairs(geometry, geometry.all_pairs((5,)))._derived
-    assert any(key[0] == "row segments" and value.bounds is not None for key, value in derived.items())
+    assert schedule.by_row(plan_pairs(geometry, geometry.all_pairs((5,))), device, 100, 8)[1].bounds is not None
 
 
 def test_nan_stays_in_its_sample(device, no_first_use_check):
@@ -251,6 +250,23 @@ def test_float32_follows_the_matmul_precision(device):
         torch.set_float32_matmul_precision("highest")
     assert_agrees(rounded, expected, 5e-3)
     assert not torch.equal(rounded[0], exact[0])
+
+
+def test_tf32_rounds_to_the_nearest_and_keeps_nan(device):
+    """Each value is a single product, of x and 1. Cutting x's last bits off would give 1 for the first."""
+    geometry, step = Geometry.create(1), 2.0**-10
+    x = torch.tensor([1 + 0.75 * step, -1 - 0.75 * step, 1 + 0.25 * step, 0.0])
+    x.view(torch.int32)[3] = 0x7FFFFFFF  # CUDA's NaN
+    operands = torch.ones(4, 1, 1, 1), x.view(4, 1, 1), torch.ones(1, 1, 1)
+    torch.set_float32_matmul_precision("high")
+    try:
+        found = kernels.values_forward(
+            plan_pairs(geometry, geometry.all_pairs((1,))), *(x.to(device) for x in operands)
+        )
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    expected = torch.tensor([1 + step, -1 - step, 1, torch.nan])
+    torch.testing.assert_close(found.flatten().cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @on_gpu

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from translution import Translution
-from translution.ops import compute, pairwise, primitives
+from translution.ops import compute, pairwise, planning
 
 PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm}
 
@@ -42,7 +42,7 @@ def unwrapped(forward, backward, tensors):
         @staticmethod
         def forward(ctx, *inputs):
             *inputs, geometry, region, backend = inputs
-            inputs = (*inputs, geometry.text, primitives._flat(region), backend)
+            inputs = (*inputs, *planning.locate(geometry, region), backend)
             ctx.save_for_backward(*inputs[:tensors])
             ctx.options = inputs[tensors:]
             return forward(*inputs)

@@ -51,7 +51,7 @@ class Axis:
         distance = abs(offset)
         bucket = distance.clip(max=min(self.radius, self.half))
         for bit in range(self.half - self.radius):
-            bucket = bucket + (distance >= self.radius + 2**bit)
+            bucket += distance >= self.radius + 2**bit
         return self.half + offset.clip(min=-1, max=1) * bucket
 
     def reaches(self, offset: Array) -> Array:

@@ -9,15 +9,20 @@ BLOCK_PAIRS = 2**21
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 512
 
 
+def block_size(geometry: Geometry, region: Region) -> int | None:
+    """The queries in a block, or None if the region is short enough to run whole."""
+    keys, reach = region.shape[1], geometry.axes[0].max_distance
+    if reach is not None and keys > 2 * (size := max(2 * SMALLEST_BLOCK, 2 * reach * math.prod(region.grid[1:]))):
+        return min(size, LARGEST_BLOCK)
+    if keys > UNBLOCKED_TOKENS:
+        return min(max(BLOCK_PAIRS // keys // 32 * 32, SMALLEST_BLOCK), LARGEST_BLOCK)  # so that lengths share plans
+    return None
+
+
 def query_blocks(geometry: Geometry, region: Region) -> list[Region]:
     """Splits a region that has one span of keys."""
-    (start, stop), keys = region.queries, region.shape[1]
-    reach = geometry.axes[0].max_distance
-    if reach is not None and keys > 2 * (size := max(2 * SMALLEST_BLOCK, 2 * reach * math.prod(region.grid[1:]))):
-        size = min(size, LARGEST_BLOCK)
-    elif keys > UNBLOCKED_TOKENS:
-        size = min(max(BLOCK_PAIRS // keys, SMALLEST_BLOCK), LARGEST_BLOCK)
-    else:
+    (start, stop), size = region.queries, block_size(geometry, region)
+    if size is None:
         return [region]
     first = max(start, int(geometry.class_token))
     blocks = [region._replace(queries=(0, 1))] if start < first else []

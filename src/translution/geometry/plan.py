@@ -1,7 +1,9 @@
 """The plan of pairs: all that a kernel knows of grids, causality, class tokens, sharing and distance."""
 
+import hashlib
+import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +17,7 @@ Ints = NDArray[np.int64]
 T = TypeVar("T")
 
 _FAR_ROW_BYTES = 1000  # of Python objects
+_MOST_RUNS = 255
 
 
 class Workload(NamedTuple):
@@ -48,7 +51,6 @@ class PairPlan:
     region: Region
     runs: Ints
     far: tuple[FarRow, ...]
-    _name: object = field(default_factory=object, repr=False)  # stands for it in the cache, without keeping it
 
     @property
     def nbytes(self) -> int:
@@ -67,13 +69,17 @@ class PairPlan:
         """In the runs."""
         return int(self.runs[:, 3].sum())
 
+    @cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha1(self.runs.data, usedforsecurity=False).digest()
+
     def pairs(self) -> Ints:
         """The runs, spelled out as `(row, query, key)`, sorted by row."""
         return _spell_out(self.runs)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Caches a back end's own form of this plan, such as indices on a device."""
-        return PLANS.get((self._name, key), make)
+        """Caches a back end's own form of the runs. Plans with equal runs share it, so `key` must say all the rest."""
+        return PLANS.get((self._digest, key), make)
 
 
 def plan_pairs(geometry: Geometry, region: Region, workload: Workload | None = None) -> PairPlan:
@@ -82,6 +88,29 @@ def plan_pairs(geometry: Geometry, region: Region, workload: Workload | None = N
 
 
 def _plan(geometry: Geometry, region: Region, workload: Workload | None) -> PairPlan:
+    is_sequence = len(geometry.axes) == 1 and geometry.axes[0].sharing in ("none", "clip", "log")
+    find = _sequence_runs if is_sequence and not geometry.class_token and len(region.keys) == 1 else _grid_runs
+    runs, modes = find(geometry, region), {axis.sharing for axis in geometry.axes}
+    if workload is None or not len(runs) or "wrap" in modes or not modes & {"clip", "log"}:
+        return PairPlan(geometry, region, np.ascontiguousarray(runs), ())
+    far = _far_rows(geometry, region, runs, workload)
+    ends = [0, *runs[:, 0].searchsorted([row.row + after for row in far for after in (0, 1)]), len(runs)]
+    near = np.concatenate([runs[start:stop] for start, stop in zip(ends[::2], ends[1::2], strict=True)])
+    return PairPlan(geometry, region, np.ascontiguousarray(near), far)
+
+
+def _sequence_runs(geometry: Geometry, region: Region) -> Ints:
+    """Each offset is one run, and rows rise with the offsets. Lengths vary from step to step, so this must be quick."""
+    axis, (queries, keys), shift = geometry.axes[0], region.shape, region.queries[0] - region.keys[0][0]
+    reach = max(region.queries[1], region.keys[0][1]) if axis.max_distance is None else axis.max_distance
+    lowest, highest = max(shift - keys + 1, 0 if geometry.causal else -reach), min(shift + queries - 1, reach)
+    offset = np.arange(lowest, highest + 1 if queries and keys else lowest)
+    query, key = np.maximum(offset - shift, 0), np.maximum(shift - offset, 0)
+    row = axis.row(offset) - axis.half * geometry.causal
+    return np.array([row, query, key, np.minimum(queries - query, keys - key)]).T
+
+
+def _grid_runs(geometry: Geometry, region: Region) -> Ints:
     parts, seen = [], 0
     for span in region.keys:
         part = _span_runs(geometry, region, span)
@@ -90,12 +119,7 @@ def _plan(geometry: Geometry, region: Region, workload: Workload | None) -> Pair
         parts.append(part)
         seen += span[1] - span[0]
     runs = np.concatenate(parts)
-    runs = runs[np.argsort(runs[:, 0], kind="stable")]
-    modes = {axis.sharing for axis in geometry.axes}
-    if workload is None or not len(runs) or "wrap" in modes or not modes & {"clip", "log"}:
-        return PairPlan(geometry, region, runs, ())
-    far = _far_rows(geometry, region, runs, workload)
-    return PairPlan(geometry, region, runs[~np.isin(runs[:, 0], [row.row for row in far])], far)
+    return runs[np.argsort(runs[:, 0], kind="stable")]
 
 
 def _spell_out(runs: Ints) -> Ints:
@@ -155,7 +179,7 @@ def _diagonals(geometry: Geometry, grid: tuple[int, ...], queries: Span, keys: S
 def _far_rows(geometry: Geometry, region: Region, runs: Ints, work: Workload) -> tuple[FarRow, ...]:
     """The rows for which projecting each token once, then a masked product, costs less than going pair by pair."""
     row, query, key, length = runs.T
-    starts = np.flatnonzero(np.diff(row, prepend=-1))
+    starts = np.concatenate([[0], np.flatnonzero(row[1:] != row[:-1]) + 1])
 
     def extent(low: Ints, high: Ints) -> tuple[Ints, Ints]:
         return np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
@@ -167,8 +191,10 @@ def _far_rows(geometry: Geometry, region: Region, runs: Ints, work: Workload) ->
     near = np.add.reduceat(length, starts) * (matrix + 64 * work.heads)
     dense = np.minimum(queries, keys) * matrix + queries * keys * (work.width_out + 64 * work.heads)
     projected = np.maximum(queries, keys) * work.width_in * np.minimum(work.width_out, work.heads * queries)
-    worth = 1.5 * (dense + projected) + work.call_cost / work.batch < near
-    worth &= row[starts] < np.prod(geometry.table_shape)  # a class row has no offset to bound
+    # Many runs cost the host more than the calls do, if each length plans them anew.
+    many_runs = (np.append(starts[1:], len(row)) - starts > _MOST_RUNS) & (len(geometry.axes) == 1)
+    worth = 1.5 * (dense + projected) + work.call_cost / work.batch * ~many_runs < near
+    worth &= row[starts] < math.prod(geometry.table_shape)  # a class row has no offset to bound
     if not worth.any():
         return ()
     key_tokens = np.concatenate([np.arange(*span) for span in region.keys])

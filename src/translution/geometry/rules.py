@@ -45,6 +45,8 @@ def as_grid(grid: Any) -> tuple[int, ...]:
 
 def coordinates(position: Array, grid: Sequence[int]) -> list[Array]:
     """Row-major positions as one coordinate per axis."""
+    if len(grid) == 1:
+        return [position]
     return [position // math.prod(grid[axis + 1 :]) % max(size, 1) for axis, size in enumerate(grid)]
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 from transformers.models.bert.modeling_bert import BertModel, BertSelfAttention
@@ -31,20 +32,40 @@ def _split(x: Tensor, head_dim: int) -> Tensor:
     return x.unflatten(2, (-1, head_dim)).transpose(1, 2)
 
 
-def _remember(cache: Any, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Appends to a cache, and returns its tokens up to the newest: a static cache has empty slots after that."""
+def _own_cache(cache: Any) -> Any:
     if isinstance(cache, EncoderDecoderCache):
         cache = cache.self_attention_cache
     if not isinstance(cache, Cache):
         raise TypeError(f"a converted model needs a dynamic or static cache, got {type(cache).__name__}")
-    seen = int(cache.get_seq_length(layer))
+    return cache
+
+
+def _newest_last(layer: Any, cache: Any, queries: int, mask: Tensor | None) -> Tensor | None:
+    """In a compiled graph, an order of a static cache's slots that has the empty ones first, for the mask to hide.
+
+    Such a cache counts its tokens in a tensor, and cutting it to that length would need a graph for each.
+    """
+    if cache is None or mask is None or not torch.compiler.is_compiling():
+        return None
+    seen, slots, axis = cache.get_seq_length(layer.layer_idx), mask.shape[-1], layer.translution.geometry.axes[0]
+    if not isinstance(seen, Tensor) or axis.sharing == "absolute" or (slots > axis.size and not axis.any_length):
+        return None
+    return (torch.arange(slots, device=mask.device) + seen + queries) % slots
+
+
+def _remember(cache: Any, layer: int, order: Tensor | None, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Appends to a cache, and returns its tokens with the newest last: a static cache has empty slots after that."""
+    seen = cache.get_seq_length(layer)
     store: Any = cache.layers[layer] if layer < len(cache.layers) else None
     held = getattr(store, "values", None)
     if held is not None and held.ndim == 4 and held.shape[3] != v.shape[3]:
         if seen:
             raise ValueError("this cache was filled before conversion, or with another mixer; start a new one")
         store.lazy_initialization(k, v)  # it was allocated ahead, at the host's width
-    tokens = seen + k.shape[2]
+    if order is not None:
+        k, v = cache.update(k, v, layer)
+        return k[:, :, order], v[:, :, order]
+    tokens = int(seen) + k.shape[2]
     k, v = cache.update(k, v, layer)
     return k[:, :, :tokens], v[:, :, :tokens]
 
@@ -53,17 +74,20 @@ def _attend(
     layer: Any, x: Tensor, qkv: Any, mask: Tensor | None, cache: Any, dropout_p: float, extra: dict[str, Any]
 ) -> Result:
     _check_implementation(layer.config)
-    return layer.translution(
+    cache = None if cache is None else _own_cache(cache)
+    order = _newest_last(layer, cache, x.shape[1], mask)
+    mixed, weights = layer.translution(
         x,
         *qkv,
         scale=layer.scaling,
-        mask=mask,
+        mask=mask if mask is None or order is None else mask[..., order],
         causal=layer.is_causal if extra.get("is_causal") is None else extra["is_causal"],
         dropout_p=dropout_p if layer.training else 0.0,
         grid=extra.get("translution_grid"),
-        remember=None if cache is None else partial(_remember, cache, layer.layer_idx),
+        remember=None if cache is None else partial(_remember, cache, layer.layer_idx, order),
         need_weights=layer.config._attn_implementation == "eager",  # as in the host, only eager returns them
     )
+    return mixed, weights if weights is None or order is None else weights[..., order.argsort()]
 
 
 class _GPT2(Converted):

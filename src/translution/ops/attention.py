@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from translution.geometry import Pairs
 from translution.ops import native
 from translution.ops.blockwise import in_blocks
 from translution.ops.definition import Attended, Problem, join_heads, repeat_heads
@@ -17,13 +18,16 @@ _FEWEST_QUERIES = 8  # for fewer, as in decoding, packing the keys costs more th
 _OPERANDS = ("q", "k", "v", "out", "q_grad", "k_grad", "v_grad")
 
 
+def builds_mask(pairs: Pairs) -> bool:
+    """Whether attention needs a queries × keys mask, and so blocks if the input is long."""
+    return pairs.reach.limited or (pairs.reach.causal and not (pairs.mask is None and pairs.bias is None))
+
+
 def attend(problem: Problem) -> Attended:
-    pairs = problem.pairs
-    builds_mask = pairs.reach.limited or (pairs.reach.causal and not (pairs.mask is None and pairs.bias is None))
-    return in_blocks(_attend_block, problem) if builds_mask else _attend_block(problem)
+    return in_blocks(attend_block, problem) if builds_mask(problem.pairs) else attend_block(problem)
 
 
-def _attend_block(problem: Problem) -> Attended:
+def attend_block(problem: Problem) -> Attended:
     (q, _), (k, _), (v, _), _, pairs, scale, dropout, backend, _ = problem
     assert q is not None and k is not None and v is not None
     by_hint = pairs.mask is None and pairs.bias is None and not pairs.reach.limited and pairs.is_square

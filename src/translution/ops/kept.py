@@ -14,7 +14,9 @@ from translution.ops.planning import describe, locate, plan_scores
 from translution.ops.primitives import autocast
 
 MOST_BYTES = 256 * 2**20  # that one call keeps. The pairs that do not fit are recomputed.
-MOST_SAMPLE_BYTES = 32 * 2**20  # an input that needs more for one sample is long, so it is short of memory and keeps none
+MOST_SAMPLE_BYTES = (
+    32 * 2**20
+)  # an input that needs more for one sample is long, so it is short of memory and keeps none
 NARROWEST = 96  # a narrower table's product costs less than a trip through memory
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from translution.geometry import Pairs
-from translution.ops import attention, definition, dense, far_field, pairwise, step
+from translution.ops import attention, compiled, definition, dense, far_field, pairwise, step
 from translution.ops.blockwise import in_blocks
 from translution.ops.definition import Attended, Operand, Problem, Tables
 
@@ -16,6 +16,7 @@ PATHS: dict[str, Callable[[Problem], Attended]] = {
     "attention": attention.attend,
     "decoding step": step.attend,
     "far field": far_field.attend,
+    "compiled blocks": compiled.attend,
     "dense kernel": partial(in_blocks, dense.attend),
     "pairwise": partial(in_blocks, pairwise.attend),
 }
@@ -42,7 +43,7 @@ def relative_attention(
 
 def _choose_path(problem: Problem) -> str:
     if problem.tables is None and not problem.need_weights and problem.backend != "reference":
-        return "attention"
+        return "compiled blocks" if attention.builds_mask(problem.pairs) and compiled.supports(problem) else "attention"
     if (torch.compiler.is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export():
         return "onnx"
     if problem.backend == "reference":
@@ -51,4 +52,6 @@ def _choose_path(problem: Problem) -> str:
         return "decoding step"
     if far_field.supports(problem):
         return "far field"
+    if compiled.supports(problem):
+        return "compiled blocks"
     return "dense kernel" if dense.supports(problem) else "pairwise"

@@ -48,16 +48,22 @@ def expect(
         raise ValueError(f"{name} must be on {like.device}, got {x.device}")
 
 
-def _parse(text: str, numbers: tuple[int, ...]) -> tuple[Geometry, Region, int]:
+def located(text: str, numbers: Sequence[int]) -> tuple[Geometry, Region]:
+    """What `locate` was given."""
     geometry = Geometry.parse(text)
-    grid, ends = numbers[: len(geometry.axes)], numbers[len(geometry.axes) :]
+    grid, ends = tuple(numbers[: len(geometry.axes)]), numbers[len(geometry.axes) :]
     spans = tuple(zip(ends[::2], ends[1::2], strict=True))
     if len(spans) < 2 or min(grid) < 0 or not all(0 <= low <= high <= geometry.tokens(grid) for low, high in spans):
         raise ValueError(f"a region must be a grid, then spans of queries and keys within it, got {numbers}")
     geometry.check_fits(grid)
-    if len(grid) == 1 and geometry.axes[0].sharing != "wrap":  # so that the blocks of other lengths share their plans
-        grid = (max(ends),)
-    return geometry, Region(grid, spans[0], spans[1:]), geometry.rows
+    return geometry, Region(grid, spans[0], spans[1:])
+
+
+def _parse(text: str, numbers: tuple[int, ...]) -> tuple[Geometry, Region, int]:
+    geometry, region = located(text, numbers)
+    if len(region.grid) == 1 and geometry.axes[0].sharing != "wrap":  # so that other lengths' blocks share their plans
+        region = region._replace(grid=(max(numbers[1:]),))
+    return geometry, region, geometry.rows
 
 
 def _workload(x: Form, table: Form, heads: int) -> Workload:

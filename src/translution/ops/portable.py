@@ -4,6 +4,7 @@ Rows with about as many pairs are padded to one length and stacked. Tokens are o
 one index moves a whole batch. Padding points at an extra zero token and an extra pair, both dropped at the end.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from translution.geometry import PairPlan
-from translution.ops.upload import upload
+from translution.ops.upload import cached, pair_tokens, row_counts, upload
 
 # Elements in one gathered operand. A CPU is fastest while they stay in cache, other devices with few, large calls.
 CPU_BUDGET, DEVICE_BUDGET = 2**21, 2**24
@@ -29,32 +30,40 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> None:
     return None
 
 
-def _chunks(plan: PairPlan, x: Tensor, table: Tensor) -> list[_Chunk]:
+def _chunks(plan: PairPlan, x: Tensor, table: Tensor) -> Iterator[_Chunk]:
+    if not len(plan.runs):
+        return
+    (query_count, key_count), (queries, keys) = plan.shape, pair_tokens(plan, x.device)
+    queries, keys = pad(queries.long(), (0, 1), value=query_count), pad(keys.long(), (0, 1), value=key_count)
+    pairs = keys.add(queries, alpha=key_count).clamp_(max=query_count * key_count)
+    for longest, (rows, starts, stops) in _cuts(plan, x, table):
+        index = starts[:, None] + torch.arange(longest, device=x.device)
+        index = index.masked_fill_(index >= stops[:, None], plan.pair_count).flatten()
+        yield _Chunk(rows, *(column.index_select(0, index) for column in (queries, keys, pairs)))
+
+
+def _cuts(plan: PairPlan, x: Tensor, table: Tensor) -> list[tuple[int, Tensor]]:
+    """For each chunk, the length that it pads to, and its pieces of rows: (3, pieces) of row, first pair and end."""
     budget = CPU_BUDGET if x.device.type == "cpu" else DEVICE_BUDGET
     most_pairs = max(budget // (len(x) * max(table.shape[1:])), 1)
     most_rows = max(2 * budget // (table.shape[1] * table.shape[2]), 1)
-    key = "portable", x.device, most_pairs, most_rows
-    return plan.derived(key, lambda: _cut(plan, most_pairs, most_rows, x.device))
 
+    def cut() -> list[tuple[int, Tensor]]:
+        counts = row_counts(plan)
+        row = np.repeat(np.arange(len(counts)), -(-counts // most_pairs))
+        before = (np.arange(len(row)) - np.searchsorted(row, row)) * most_pairs
+        lengths, starts = np.minimum(counts[row] - before, most_pairs), (counts.cumsum() - counts)[row] + before
+        pieces, order = np.stack([row + plan.runs[0, 0], starts, starts + lengths]), np.argsort(-lengths, kind="stable")
+        longest, parts = [], []
+        while len(order):
+            longest.append(int(lengths[order[0]]))
+            taken = order[: min(most_pairs // longest[-1], most_rows)]
+            taken = taken[2 * lengths[taken] >= longest[-1]]
+            parts.append(pieces[:, taken])
+            order = order[len(taken) :]
+        return list(zip(longest, upload(parts, np.int64, x.device), strict=True))
 
-def _cut(plan: PairPlan, most_pairs: int, most_rows: int, device: torch.device) -> list[_Chunk]:
-    (query_count, key_count), (row, query, key) = plan.region.shape, plan.pairs().T
-    query, key = np.append(query, query_count), np.append(key, key_count)
-    pair = np.minimum(query * key_count + key, query_count * key_count)
-    starts = np.flatnonzero((np.arange(len(row)) - np.searchsorted(row, row)) % most_pairs == 0)
-    lengths = np.diff(starts, append=len(row))
-    order = np.argsort(-lengths, kind="stable")
-    parts = []
-    while len(order):
-        longest = lengths[order[0]]
-        taken = order[: min(most_pairs // longest, most_rows)]
-        taken = taken[2 * lengths[taken] >= longest]
-        steps = np.arange(longest)
-        index = np.where(steps < lengths[taken, None], starts[taken, None] + steps, len(row)).ravel()
-        parts += [row[starts[taken]], query[index], key[index], pair[index]]
-        order = order[len(taken) :]
-    moved = upload(parts, np.int64, device)
-    return [_Chunk(*moved[first : first + 4]) for first in range(0, len(moved), 4)]
+    return cached(plan, ("portable", most_pairs, most_rows), x.device, cut)
 
 
 def _by_token(x: Tensor) -> Tensor:

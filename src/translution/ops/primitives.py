@@ -82,7 +82,7 @@ def _like(*inputs: Tensor | None) -> list[Tensor]:
 _library = torch.library.Library("translution", "DEF")
 
 
-def _register(
+def register(
     name: str, inputs: str, count: int, forward: Callable[..., Any], backward: Callable[..., Any], fake: Any
 ) -> Callable[..., Tensor]:
     """Defines an op whose first `count` inputs are tensors or None, and the op for their gradients."""
@@ -98,7 +98,7 @@ def _register(
     return register_derivatives(op.default, backward_op.default, count, _library)
 
 
-_scores = _register(
+_scores = register(
     "pair_scores",
     "Tensor xq, Tensor xk, Tensor? tq, Tensor? tk, int heads",
     4,
@@ -106,7 +106,7 @@ _scores = _register(
     compute.scores_backward,
     lambda xq, xk, tq, tk, heads, *_: xq.new_empty(xq.shape[0], heads, xq.shape[1], xk.shape[1]),
 )
-_values = _register(
+_values = register(
     "pair_values",
     "Tensor weights, Tensor x, Tensor table",
     3,

@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# The others wait while the first process writes a checkpoint, which on a slow disk outlasts NCCL's ten minutes.
+TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def join(device: str = "auto") -> Iterator[World]:
         torch.accelerator.set_device_index(chosen.index)
     ours = launched and not dist.is_initialized()
     if ours:
-        dist.init_process_group(dist.get_default_backend_for_device(chosen))
+        dist.init_process_group(dist.get_default_backend_for_device(chosen), timeout=TIMEOUT)
     try:
         grouped = dist.is_available() and dist.is_initialized()
         yield World(chosen, dist.get_rank(), dist.get_world_size()) if grouped else World(chosen)

@@ -30,6 +30,8 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
         return "Triton's interpreter multiplies bfloat16 wrongly" if dtype == torch.bfloat16 else None
     if device.type != "cuda":
         return f"it needs CUDA tensors, or TRITON_INTERPRET=1 set before Python starts, got {device}"
+    if torch.version.hip is not None:  # ROCm's cards also call themselves "cuda", and have a capability
+        return "it needs an NVIDIA card, got a ROCm build of torch"
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return f"it needs compute capability 8.0 or later, got {capability[0]}.{capability[1]}"
     return None

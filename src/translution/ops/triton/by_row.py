@@ -99,9 +99,9 @@ def table_gradient(
         for i in tl.static_range(constexpr(b.kept)):
             inputs = f.load_chunk(x, own * batch + sample, live, first_chunk + i, b)
             if flip:
-                updated = updated + (tl.dot(scaled, inputs, totals[i], input_precision=b.precision),)
+                updated = updated + (f.dot(scaled, inputs, totals[i], b),)
             else:
-                updated = updated + (tl.dot(tl.trans(inputs), scaled, totals[i], input_precision=b.precision),)
+                updated = updated + (f.dot(tl.trans(inputs), scaled, totals[i], b),)
         totals = updated
     matrix = out + slot * (b.width_in * b.width_out)
     for i in tl.static_range(constexpr(b.kept)):

@@ -49,7 +49,7 @@ def weighted_sums(
             weight = f.load_weights(
                 weights, own_pairs + partner * partner_stride, sample, live, first_slab + i, batch, b
             )
-            vectors = tl.dot(inputs, f.load_block(table, row, chunk, columns, real, b), input_precision=b.precision)
+            vectors = f.dot(inputs, f.load_block(table, row, chunk, columns, real, b), None, b)
             updated = updated + (totals[i] + weight * vectors,)
         totals = updated
     lines = out + ((slot * group_size + member) * batch + sample)[:, None] * b.width_out
@@ -101,9 +101,9 @@ def input_gradient(
         for i in tl.static_range(constexpr(b.kept)):
             block = tl.trans(f.load_block(table, row, first_chunk + i, columns, real, b))
             if weigh_after:
-                updated = updated + (totals[i] + weight * tl.dot(operand, block, input_precision=b.precision),)
+                updated = updated + (totals[i] + weight * f.dot(operand, block, None, b),)
             else:
-                updated = updated + (tl.dot(operand, block, totals[i], input_precision=b.precision),)
+                updated = updated + (f.dot(operand, block, totals[i], b),)
         totals = updated
     lines = out + ((slot * group_size + member) * batch + sample)[:, None] * b.width_in
     stored = ((member < group_size) & (sample < batch))[:, None]

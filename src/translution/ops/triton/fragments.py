@@ -67,11 +67,26 @@ def hold_slab(table: tensor, row: tensor, columns: tensor, real: tensor, b: cons
 
 
 @triton.jit
+def to_tf32(x: tensor) -> tensor:
+    """Rounds to the nearest. Tensor cores would cut the last 13 bits off, and so shrink every product."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)  # the carry can turn a NaN into zero
+
+
+@triton.jit
+def dot(left: tensor, right: tensor, total: tensor, b: constexpr) -> tensor:
+    """`total + left · right`, where `total` may be None."""
+    if b.precision == "tf32":
+        left, right = to_tf32(left), to_tf32(right)
+    return tl.dot(left, right, total, input_precision=b.precision)
+
+
+@triton.jit
 def add_product(total: tensor, x: tensor, block: tensor, flip: constexpr, b: constexpr) -> tensor:
     if flip:
-        return tl.dot(tl.trans(block), tl.trans(x), total, input_precision=b.precision)
+        return dot(tl.trans(block), tl.trans(x), total, b)
     else:
-        return tl.dot(x, block, total, input_precision=b.precision)
+        return dot(x, block, total, b)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Lays out the tensors of one call, and launches each kernel on its schedule."""
 
 from collections.abc import Callable
+from subprocess import CalledProcessError
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ INTERPRETED = not isinstance(by_row.pair_dots, JITFunction)
 
 # Work is cut for about this many warps: six waves of 8-warp programs on an H100's 132 multiprocessors.
 WARPS = 6144
+_NEEDS_COMPILER = " (Triton needs a C compiler and Python.h at run time: on Debian, install gcc and python3-dev)"
 
 
 class Side(NamedTuple):
@@ -39,7 +41,10 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: int) -> None:
         while root.__cause__ is not None:  # the outer errors of a compile only quote the calling lines
             root = root.__cause__
         cause = (str(root).strip() or type(root).__name__).splitlines()[-1]
-        raise KernelError(f"Triton could not build or launch {kernel.__name__}: {cause}") from error
+        if "out of memory" in cause:  # in the driver. It may pass, so it must not rule the kernel out.
+            raise torch.OutOfMemoryError(f"Triton could not load or launch {kernel.__name__}: {cause}") from error
+        hint = _NEEDS_COMPILER if isinstance(root, CalledProcessError) or "C compiler" in cause else ""
+        raise KernelError(f"Triton could not build or launch {kernel.__name__}: {cause}{hint}") from error
 
 
 class Call:
@@ -67,7 +72,7 @@ class Call:
     def pair_dots(self, queries: Side, keys: Side) -> Tensor:
         """(batch, heads, queries, keys)"""
         count = len(queries.x) * len(keys.x)
-        new = torch.empty if schedule.pair_count(self.plan) == count else torch.zeros
+        new = torch.empty if self.plan.pair_count == count else torch.zeros
 
         def attempt(tile: Tile, b: Blocks) -> Tensor:
             pairs, segments = schedule.by_row(self.plan, self.device, WARPS // tile.warps // b.slabs, 4 * b.group)
@@ -141,7 +146,7 @@ class Call:
     ) -> Tensor:
         tables, one_query = tuple(table is not None for table in optional), self.plan.region.shape[0] == 1
         job = tuning.Job(kernel, tables, self.widths, self.dtype, self.device, power_of_two(self.batch), one_query)
-        lines = schedule.pair_count(self.plan) * self.batch
+        lines = self.plan.pair_count * self.batch
         return tuning.run(job, lines, lambda tile: attempt(tile, cut(kernel, tile, self.widths, self.batch)))
 
     def _launch(self, kernel: Any, programs: int, tile: Tile, b: Blocks, *arguments: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from translution.geometry import PairPlan
 from translution.geometry.plan import Ints
-from translution.ops.upload import upload
+from translution.ops.upload import cached, count_from, device_runs, pair_tokens, row_counts, spelled, upload
 
 QUERIES, KEYS = 0, 1
 MOST_SEGMENTS = 128  # of one owner, since one program adds them up
@@ -37,7 +37,6 @@ class Steps(NamedTuple):
     rows: Tensor  # (steps,)
     partners: Tensor  # (steps, group), with -1 for none
     counts: Ints  # steps in each group
-    host_rows: Ints
 
 
 def used_rows(plan: PairPlan) -> slice:
@@ -45,62 +44,61 @@ def used_rows(plan: PairPlan) -> slice:
     return slice(int(plan.runs[0, 0]), int(plan.runs[-1, 0]) + 1)
 
 
-def pair_count(plan: PairPlan) -> int:
-    return plan.derived("pair count", lambda: int(plan.runs[:, 3].sum()))
-
-
 def by_row(plan: PairPlan, device: torch.device, wanted: int, shortest: int) -> tuple[Pairs, Segments]:
     """The pairs, in about `wanted` segments or more. Long ones launch first, so that short ones fill the tail."""
-
-    def spell_out() -> Pairs:
-        row, query, key = plan.pairs().T
-        return Pairs(upload([query, key], np.int32, device), np.bincount(row - row[0]))
-
-    pairs = plan.derived(("pairs", device), spell_out)
-    length = _length(pairs.counts, wanted, shortest)
-    return pairs, plan.derived(("row segments", device, length), lambda: _cut(pairs.counts, length, None, device))
+    counts = plan.derived("row counts", lambda: row_counts(plan))
+    length = _length(counts, wanted, shortest)
+    segments = cached(plan, ("row segments", length), device, lambda: _cut(counts, length, True, device))
+    return Pairs(pair_tokens(plan, device), counts), segments
 
 
 def by_token(plan: PairPlan, side: int, group: int, device: torch.device, wanted: int) -> tuple[Steps, Segments]:
-    """The steps of one side's tokens. Segments launch in the order of their rows, so they share matrices in cache."""
-    key = "steps", side, group, device
-    steps = plan.derived(key, lambda: _steps(plan, side, group, device))
-    length = _length(steps.counts, wanted, 4)
-    return steps, plan.derived((*key, length), lambda: _cut(steps.counts, length, steps.host_rows, device))
+    """The steps of one side's tokens. Groups launch side by side, so that they share matrices in cache."""
+    key = side, group, -(-plan.shape[side] // group)
+    counts, spans = cached(plan, ("step counts", key), device, lambda: _count_steps(plan, *key, device))
+    rows, partners = spelled(plan, ("steps", key), device, lambda: _spell_steps(plan, side, group, spans, counts))
+    length = _length(counts, wanted, 4)
+    segments = cached(plan, ("step segments", key, length), device, lambda: _cut(counts, length, False, device))
+    return Steps(rows, partners, counts), segments
 
 
-def _steps(plan: PairPlan, side: int, group: int, device: torch.device) -> Steps:
-    pairs, tokens = plan.pairs(), plan.region.shape[side]
-    row, own, partner = pairs[:, 0] - pairs[0, 0], pairs[:, 1 + side], pairs[:, 2 - side]
-    order = np.lexsort((own, row, own // group))
-    row, own, partner = row[order], own[order], partner[order]
-    new_row = (np.diff(row, prepend=-1) != 0) | (np.diff(own // group, prepend=-1) != 0)
-    # Where offsets share a row, a token has several partners by it, and takes them in turns.
-    index = np.arange(len(row))
-    turn = index - np.maximum.accumulate(index * (new_row | (np.diff(own, prepend=-1) != 0)))
-    starts = np.flatnonzero(new_row)
-    turns = np.maximum.reduceat(turn, starts) + 1
-    partners = np.full((turns.sum(), group), -1, np.int32)
-    partners[(turns.cumsum() - turns)[new_row.cumsum() - 1] + turn, own % group] = partner
-    rows = np.repeat(row[starts], turns)
-    counts = np.bincount(np.repeat(own[starts] // group, turns), minlength=-(-tokens // group))
-    device_rows, device_partners = upload([rows, partners], np.int32, device)
-    return Steps(device_rows, device_partners, counts, rows)
+def _count_steps(plan: PairPlan, side: int, group: int, groups: int, device: torch.device) -> tuple[Ints, Tensor]:
+    """Each group's steps, and as (2, runs) the first group in which a run starts a step, and how many it starts.
+
+    A run takes a step in each group that it crosses. It shares the first with the run before, if that one has the same
+    row and ends earlier in the same group.
+    """
+    row, start, stop = plan.runs[:, 0], plan.runs[:, 1 + side], plan.runs[:, 1 + side] + plan.runs[:, 3]
+    first, end = start // group, (stop - 1) // group + 1
+    first[1:] += (row[1:] == row[:-1]) & (start[1:] >= stop[:-1]) & (first[1:] == end[:-1] - 1)
+    counts = (np.bincount(first, minlength=groups + 1) - np.bincount(end, minlength=groups + 1)).cumsum()[:-1]
+    return counts, upload([np.stack([first, end - first])], np.int32, device)[0]
+
+
+def _spell_steps(plan: PairPlan, side: int, group: int, spans: Tensor, counts: Ints) -> tuple[Tensor, Tensor]:
+    """Numbers the steps run by run, which tells each pair its own, then sorts them by group."""
+    runs, (first, started), steps = device_runs(plan, spans.device), spans, int(counts.sum())
+    owner, run = count_from(first, started, steps)
+    order = owner.argsort(stable=True)
+    tokens, pair_run = count_from(runs[1:3], runs[3], plan.pair_count)
+    step = (started.cumsum(0) - started - first).index_select(0, pair_run) + tokens[side] // group
+    partners = owner.new_full((steps * group,), -1).scatter_(0, step * group + tokens[side] % group, tokens[1 - side])
+    return runs[0].index_select(0, run[order]) - used_rows(plan).start, partners.view(steps, group)[order]
 
 
 def _length(counts: Ints, wanted: int, shortest: int) -> int:
     return max(-(-int(counts.sum()) // max(wanted, 1)), -(-int(counts.max()) // MOST_SEGMENTS), shortest)
 
 
-def _cut(counts: Ints, length: int, rank: Ints | None, device: torch.device) -> Segments:
-    """Cuts each owner evenly into segments of up to `length`, ordered by their start's `rank`, or longest first."""
+def _cut(counts: Ints, length: int, longest_first: bool, device: torch.device) -> Segments:
+    """Cuts each owner evenly into segments of up to `length`: the longest first, or all owners' first ones first."""
     pieces = -(-counts // length)
     bounds = np.append(0, pieces.cumsum())
     owner = np.repeat(np.arange(len(counts)), pieces)
     slot, first = np.arange(len(owner)), (counts.cumsum() - counts)[owner]
     start, stop = (first + counts[owner] * (slot - bounds[owner] + end) // pieces[owner] for end in (0, 1))
     unsplit = pieces.max() == 1
-    order = np.argsort(start - stop if rank is None else rank[start], kind="stable")
+    order = np.argsort(start - stop if longest_first else slot - bounds[owner], kind="stable")
     spans = np.stack([owner, start, stop, owner if unsplit else slot], 1)[order]
     device_spans, device_bounds = upload([spans, bounds], np.int32, device)
     return Segments(device_spans, None if unsplit else device_bounds, not counts.all())

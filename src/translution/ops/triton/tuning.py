@@ -14,6 +14,7 @@ from torch import Tensor
 
 from translution.ops.errors import KernelError
 from translution.ops.triton.tiles import TILES, Tile, Widths
+from translution.ops.upload import is_capturing
 
 FEWEST_LINES = 2**17  # in a call that is worth timing
 REPEATS = 3
@@ -52,7 +53,7 @@ def run(job: Job, lines: int, attempt: Attempt) -> Tensor:
             seconds[job] = times[tile]
         tiles = (tile, *tiles)
     elif not torch.are_deterministic_algorithms_enabled():  # the tile sets the order of the sums, and timings vary
-        if job not in _best and len(tiles) > 1 and lines >= FEWEST_LINES and not _capturing(job.device):
+        if job not in _best and len(tiles) > 1 and lines >= FEWEST_LINES and not is_capturing(job.device):
             times = _time(job, tiles, attempt)
             _best[job] = min(times, key=times.__getitem__, default=tiles[0])
         tiles = (_best.get(job, tiles[0]), *tiles)
@@ -92,7 +93,3 @@ def _time(job: Job, tiles: tuple[Tile, ...], attempt: Attempt) -> dict[Tile, flo
             synchronize(job.device)
             times[tile] = (perf_counter() - start) / REPEATS
     return times
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
