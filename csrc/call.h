@@ -23,6 +23,7 @@ struct Side {
 struct Call {
   SHARED(
     Index batch, heads, rows, width_in, width_out, threads, run_count, kept_lanes;
+    Index bfloat16;   // whether products may round their operands to it
     const Run* runs;  // sorted by row
     Side queries, keys;
     const void* pairs_in;  // (batch, heads, queries, keys)

@@ -50,6 +50,8 @@ EXPORT int window(const WindowCall* call, int bytes) {
   return guarded([=] { bytes == 4 ? run_window<float>(*call) : run_window<double>(*call); });
 }
 
+EXPORT int fast_bfloat16() { return has_fast_bfloat16(); }
+
 EXPORT double multiply_adds(Index rounds, Index threads) { return run_multiply_adds(rounds, threads); }
 
 // The declarations of a struct's shared members, or null if no struct has that name.
@@ -65,7 +67,7 @@ EXPORT const char* fields(const char* name) {
 EXPORT int processor_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
 #else
   return 0;
 #endif

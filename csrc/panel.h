@@ -19,6 +19,7 @@ struct Strips {
   static Strips from(T* start, Index channels) {
     return {{start, start + channels * kLanes<T>, start + 2 * channels * kLanes<T>}};
   }
+  INLINE Strips from_channel(Index first) const { return {{at(first, 0), at(first, 1), at(first, 2)}}; }
   INLINE T* at(Index channel, int vector) const { return data[vector] + channel * kLanes<T>; }
 };
 

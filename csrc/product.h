@@ -2,19 +2,21 @@
 // an entry at a time, so a table is read where it lies, straight or transposed, at any width.
 #pragma once
 
-#include "simd.h"
+#include "bfloat16.h"
+
+template <class T> INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> lanes, T entry) { return sum + lanes * entry; }
 
 template <class T, int V, int N, class Left, class Right, class Emit, class... Ahead>
 INLINE void product_block(Left left, Right right, Index steps, Index column, Emit emit, Ahead... ahead) {
   Vec<T> sums[N][V] = {};
 #pragma GCC unroll 2
   for (Index step = 0; step < steps; ++step) {
-    Vec<T> vectors[V];
+    decltype(load(left(0, 0))) vectors[V];
     UNROLL for (int v = 0; v < V; ++v) vectors[v] = load(left(step, v));
     (__builtin_prefetch(ahead + column * steps + step * N, 0, 2), ...);
     UNROLL for (int n = 0; n < N; ++n) {
-      const T entry = *right(step, column + n);
-      UNROLL for (int v = 0; v < V; ++v) sums[n][v] += vectors[v] * entry;
+      const auto entry = *right(step, column + n);
+      UNROLL for (int v = 0; v < V; ++v) sums[n][v] = multiply_add(sums[n][v], vectors[v], entry);
     }
   }
   UNROLL for (int n = 0; n < N; ++n) {

@@ -14,7 +14,9 @@ class TableGradient {
         out_(staging.side.table_grad ? call.width_out : 0),
         staging_(staging),
         sums_(out_ * staging.padded_width),
-        grads_(out_ * kMostLanes) {}
+        grads_(out_ * kMostLanes),
+        packs_(packs(call)),
+        packed_(packs_ ? (out_ + kPanel<T>) * kMostLanes : 0) {}
 
   // Where the next panel's gradient goes, before `add`.
   Strips<T> next() const { return Strips<T>::from(grads_.get() + lanes_ * out_, out_); }
@@ -51,27 +53,64 @@ class TableGradient {
     return [sums = sums_.get(), stride = staging_.padded_width](Index n) { return sums + n * stride; };
   }
 
-  void multiply() {
+  // `left(k, vectors)` and `right` give the operands of the input channels from k on.
+  template <class Left, class Right>
+  INLINE void add_products(Index steps, Left left, Right right) const {
     const Index stride = staging_.padded_width;
     for (Index k = 0; k < stride; k += kPanel<T>) {
-      T* sums = sums_.get() + k;
       with_vectors<T>(stride - k, [&](auto vectors) LAMBDA {
-        auto left = [lines = staging_.lines(k), offsets = offsets_](Index m, int v) LAMBDA {
-          return lines + offsets[m] + v * L;
+        auto emit = [sums = sums_.get() + k, stride](Index n, int v, Vec<T> sum) LAMBDA {
+          add_to(sums + n * stride + v * L, sum);
         };
-        auto right = [grads = grads_.get(), strip = out_ * L](std::size_t m, Index n) LAMBDA {
-          return grads + m / L * strip + m % L + n * L;
-        };
-        auto emit = [sums, stride](Index n, int v, Vec<T> sum) LAMBDA { add_to(sums + n * stride + v * L, sum); };
-        product<T, vectors()>(left, right, lanes_, 0, out_, emit);
+        product<T, vectors()>(left(k, vectors()), right, steps, 0, out_, emit);
       });
     }
-    lanes_ = 0;
+  }
+
+  void multiply() {
+    const Index lanes = std::exchange(lanes_, 0);
+    if constexpr (kCanPack<T>) {
+      if (packs_) return multiply_packed(lanes);
+    }
+    auto left = [&](Index k, int) LAMBDA {
+      return [lines = staging_.lines(k), at = offsets_](Index m, int v) LAMBDA { return lines + at[m] + v * L; };
+    };
+    add_products(lanes, left, [grads = grads_.get(), strip = out_ * L](std::size_t m, Index n) LAMBDA {
+      return grads + m / L * strip + m % L + n * L;
+    });
+  }
+
+  // Two lanes are a step. An odd one out goes with zeros.
+  void multiply_packed(Index lanes) const {
+    Packed *lines = packed_.get(), *grads = lines + kMostLanes * kPanel<T>;
+    for (Index m = 0; m < lanes; m += 2 * L) {
+      const T *low = grads_.get() + m * out_, *high = Index(m + L) < lanes ? low + L * out_ : low;
+      const Mask<T> in_low = lanes_between<T>(0, lanes - m), in_high = lanes_between<T>(0, lanes - m - L);
+      for (Index n = 0; n < out_; ++n) {
+        const Vec<T> first = keep<T>(in_low, load(low + n * L)), second = keep<T>(in_high, load(high + n * L));
+        store(grads + m / 2 * out_ + n * L, pack_neighbours(first, second));
+      }
+    }
+    auto left = [&](Index k, int vectors) LAMBDA {
+      for (Index m = 0; m < lanes; m += 2) {
+        for (int v = 0; v < vectors; ++v) {
+          const T* from = staging_.lines(k) + v * L;
+          const Vec<T> second = m + 1 < lanes ? load(from + offsets_[m + 1]) : Vec<T>{};
+          store(lines + m / 2 * kPanel<T> + v * L, pack_across(load(from + offsets_[m]), second));
+        }
+      }
+      return [lines](Index m, int v) LAMBDA { return lines + m * kPanel<T> + v * L; };
+    };
+    add_products((lanes + 1) / 2, left, [grads, strip = out_ * L](std::size_t m, Index n) LAMBDA {
+      return grads + m / L * strip + m % L + n * L;
+    });
   }
 
   const Index in_, out_;
   const Staging<T>& staging_;
   const Buffer<T> sums_, grads_;
+  const bool packs_;
+  const Buffer<Packed> packed_;
   T* stored_ = nullptr;
   Index lanes_ = 0, offsets_[kMostLanes + kLanes<T>];  // of each waiting lane's line
 };

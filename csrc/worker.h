@@ -28,7 +28,8 @@ class SideWorker {
         part_(part),
         panel_(panel),
         gathered_(staging.width),
-        to_scatter_(staging.width) {}
+        to_scatter_(staging.width),
+        packed_(has_table() && packs(call) ? std::make_unique<PackedOperands>(in_, out_) : nullptr) {}
 
   bool has_table() const { return staging_.side.table; }
 
@@ -56,9 +57,16 @@ class SideWorker {
   template <int V, class Emit>
   INLINE void project(Index first, Index last, Emit emit) const {
     if (!has_table()) return read<V>(inputs, first, last, emit);
-    auto left = [x = inputs](Index k, int v) LAMBDA { return x.at(k, v); };
-    auto right = [table = matrix(panel_.row), out = out_](Index k, Index n) LAMBDA { return table + k * out + n; };
-    product<T, V>(left, right, in_, first, last, emit, matrix(panel_.row_ahead));
+    auto multiply = [&](auto x, auto* table, Index steps, auto* ahead) LAMBDA {
+      auto left = [x](Index k, int v) LAMBDA { return x.at(k, v); };
+      auto right = [table, out = out_](Index k, Index n) LAMBDA { return table + k * out + n; };
+      product<T, V>(left, right, steps, first, last, emit, ahead);
+    };
+    const T *table = matrix(panel_.row), *ahead = matrix(panel_.row_ahead);
+    if constexpr (kCanPack<T>) {
+      if (packed_) return multiply(packed_->channels(inputs, V, 0, in_), packed_->by_input(table), in_ / 2, in_twos(ahead));
+    }
+    multiply(inputs, table, in_, ahead);
   }
 
   // As `project`, but from what the forward pass kept, if it did.
@@ -70,15 +78,26 @@ class SideWorker {
   // Emits every input channel of grad · table[row]ᵀ, summed over the output channels [first, last) alone.
   template <int V, class Emit>
   INLINE void project_back(const Strips<T> grad, Index first, Index last, Emit emit) const {
-    auto left = [grad, first](Index n, int v) LAMBDA { return grad.at(first + n, v); };
-    auto right = [table = matrix(panel_.row) + first, out = out_](Index n, Index k) LAMBDA { return table + k * out + n; };
-    product<T, V>(left, right, last - first, 0, in_, emit, matrix(panel_.row_ahead) + first * in_);
+    auto multiply = [&](auto g, auto* table, Index stride, Index steps, auto* ahead) LAMBDA {
+      auto left = [g](Index n, int v) LAMBDA { return g.at(n, v); };
+      auto right = [table, stride](Index n, Index k) LAMBDA { return table + k * stride + n; };
+      product<T, V>(left, right, steps, 0, in_, emit, ahead);
+    };
+    const T *table = matrix(panel_.row), *ahead = matrix(panel_.row_ahead) + first * in_;
+    if constexpr (kCanPack<T>) {
+      if (packed_) {
+        const Strips<Packed> g = packed_->channels(grad, V, first, last);
+        return multiply(g, packed_->by_output(table) + first / 2, out_ / 2, (last - first) / 2, in_twos(ahead));
+      }
+    }
+    multiply(grad.from_channel(first), table + first, out_, last - first, ahead);
   }
 
   // Once `table_grad.next()` holds the panel's gradient.
   INLINE void add_table_grad() { table_grad.add(panel_, role_); }
 
  private:
+  static const double* in_twos(const float* data) { return reinterpret_cast<const double*>(data); }  // only to prefetch
   const T* matrix(Index row) const { return static_cast<const T*>(staging_.side.table) + row * in_ * out_; }
 
   template <int V, class Emit>
@@ -94,6 +113,7 @@ class SideWorker {
   const Index part_;
   const Panel<T>& panel_;
   const Tile<T> gathered_, to_scatter_;
+  const std::unique_ptr<PackedOperands> packed_;  // if products are in bfloat16
 };
 
 // One thread's panel and tiles.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cases import assert_agrees, assert_matches_reference, layers, results
 from translution import AlphaTranslution, Translution
-from translution.geometry import Geometry, Pairs, Region, blocks
+from translution.geometry import Geometry, Pairs, Region, blocks, plan_pairs
 from translution.ops import blockwise, definition, dense, dispatch, kept, native, planning, portable
 from translution.ops.definition import Operand, Problem, Tables
 
@@ -104,6 +104,43 @@ def test_dense_branch(instruction_set, tokens, head_dim, mask_shape, spread):
         return dict(enumerate([*outputs, *torch.autograd.grad(outputs, leaves, [x.to(dtype) for x in upstream])]))
 
     assert_agrees(run(dense.attend, torch.float32), run(definition.attend, torch.float64), 5e-5)
+
+
+@pytest.mark.parametrize(
+    ("dim", "head_dim", "batch", "relative"),
+    [(64, 16, 1, "qkv"), (70, 18, 3, "kv"), (100, 50, 16, "qkv"), (98, 22, 131, "qkv"), (65, 32, 5, "qkv")],
+)
+def test_bfloat16_products(instruction_set, threads, dim, head_dim, batch, relative):
+    """With whole numbers nothing is rounded, so the result is exact whichever instructions run."""
+    threads(3)
+    geometry = Geometry.create((3, 3), class_token=True)
+    plan, out = plan_pairs(geometry, geometry.all_pairs((3, 3))), 2 * head_dim
+
+    def draw(*shape):
+        return torch.randint(-1, 2, shape).float() * (torch.rand(shape) < 0.5)
+
+    tq, tk = draw(2, geometry.rows, dim, out)
+    tq = tq if "q" in relative else None
+    inputs = draw(batch, 10, out if tq is None else dim), draw(batch, 10, dim), draw(batch, 2, 10, 10)
+    inputs += (draw(batch, 10, out),)
+
+    def run(backend, dtype):
+        xq, xk, weights, grad = (x.to(dtype) for x in inputs)
+        yield backend.scores_forward(plan, xq, xk, tq, tk, 2)
+        yield from (x for x in backend.scores_backward(plan, weights, xq, xk, tq, tk) if x is not None)
+        yield backend.values_forward(plan, weights, xk, tk)
+        yield from backend.values_backward(plan, grad, weights, xk, tk)
+
+    for found, expected in zip(run(native, torch.bfloat16), run(portable, torch.float32), strict=True):
+        assert torch.equal(found, expected.to(found.dtype))
+
+
+def test_bfloat16_instructions_run_where_they_are_fast(instruction_set):
+    """They round the table, which the float32 ones do not."""
+    geometry, x, table = Geometry.create(9), torch.ones(4, 9, 64).bfloat16(), torch.ones(17, 64, 64)
+    table[:, :32], table[:, 32:] = 1 + 2**-10, -1
+    found = native.values_forward(plan_pairs(geometry, geometry.all_pairs((9,))), x[:, None, :, :9].contiguous(), x, table)
+    assert found.unique().tolist() == [0 if native.kernels().fast_bfloat16() else 9 / 32]
 
 
 @pytest.mark.parametrize("budget", [0, 100_000, kept.MOST_BYTES])

@@ -95,6 +95,7 @@ class _Operands(NamedTuple):
     sums: Any = None
     table_grad: Any = None
     kept: Any = None
+    bfloat16: bool = False  # whether x was, before it was widened
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -107,11 +108,11 @@ def _as(x: Tensor, like: Tensor) -> Tensor:
 
 
 def _inputs(x: Tensor, table: Tensor | None, kept: Tensor | None = None, backward: bool = False) -> _Operands:
-    x = _wide(x)
+    x, bfloat16 = _wide(x), x.dtype == torch.bfloat16
     table = None if table is None else _as(table, x)
     if not backward:
-        return _Operands(x, table, kept=kept)
-    return _Operands(x, table, torch.empty_like(x), None if table is None else torch.empty_like(table), kept)
+        return _Operands(x, table, None, None, kept, bfloat16)
+    return _Operands(x, table, torch.empty_like(x), None if table is None else torch.empty_like(table), kept, bfloat16)
 
 
 def _gradients(side: _Operands, x: Tensor, table: Tensor | None) -> tuple[Tensor, Any]:
@@ -142,9 +143,10 @@ def _run(
         threads=torch.get_num_threads(),
         run_count=len(plan.runs),
         kept_lanes=0 if kept is None else kept.shape[0],
+        bfloat16=keys.bfloat16,
         runs=plan.address,
-        queries=(plan.shape[0], *map(address, queries)),
-        keys=(plan.shape[1], *map(address, keys)),
+        queries=(plan.shape[0], *map(address, queries[:5])),
+        keys=(plan.shape[1], *map(address, keys[:5])),
         pairs_in=address(read),
         pairs_out=address(write),
     )
