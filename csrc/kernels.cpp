@@ -43,6 +43,10 @@ EXPORT int dense(const DenseCall* call) {
 
 EXPORT int step(const StepCall* call) { return call->valid() ? guarded([=] { run_step(*call); }) : kInvalid; }
 
+EXPORT int layer_step(const LayerStepCall* call) {
+  return call->step.valid() && call->dim > 0 ? guarded([=] { run_layer_step(*call); }) : kInvalid;
+}
+
 EXPORT int attention(const AttentionCall* call) { return call->valid() ? guarded([=] { run_attention(*call); }) : kInvalid; }
 
 EXPORT int window(const WindowCall* call, int bytes) {
@@ -59,7 +63,7 @@ EXPORT const char* fields(const char* name) {
 #define FIELDS_OF(Struct) \
   if (!std::strcmp(name, #Struct)) return Struct::kFields;
   FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(Rows)
-  FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
+  FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(LayerStepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
   return nullptr;
 }
 

@@ -5,15 +5,14 @@
 #include "decoding.h"
 #include "dense.h"
 
-// The narrow views have one head. Each head of k and v serves `group` heads of q.
+// The narrow views have one head. Each head of k and v serves `group` heads of q. Python fills it in by position.
 struct StepCall {
   SHARED(
     Index batch, heads, group, keys, head_dim, rank, rows, threads;
     double scale;
     const Index* key_rows;  // each key's row, or -1 if it does not attend
     const float *q_table, *k_table, *v_table;  // the first two may be null
-    View q, k, v, narrow_q, narrow_k, narrow_v, allowed;
-    View out, narrow_out;
+    View q, narrow_q, k, narrow_k, v, narrow_v, out, narrow_out, allowed;
   )
 
   bool valid() const {
@@ -90,4 +89,56 @@ inline void run_step(const StepCall& c) {
     std::copy_n(sums, inner, c.out.line(b, 0, 0));
     std::copy_n(sums + inner, width, c.narrow_out.line(b, 0, 0));
   }
+}
+
+// The step with α's four projections around it. The newest key and value go to the last place of `step`'s views.
+struct LayerStepCall {
+  SHARED(
+    StepCall step;  // without its queries and outputs
+    Index dim;
+    const float *x, *proj, *down, *up, *out, *bias;  // x is (batch, dim), and the rest are as in nn.Linear
+    float* y;
+  )
+};
+
+// Calls emit(b, n, x[b] · weight[n]) for the rows [first, last).
+template <class Emit>
+INLINE void linear(const float* x, Index batch, Index in, const float* weight, Index first, Index last, Emit emit) {
+  const Index ahead = 1024 / in + 1;
+  for (Index n = first; n < last; ++n) {
+    prefetch(weight + std::min(n + ahead, last - 1) * in, in);
+    for (Index b = 0; b < batch; ++b) emit(b, n, dot(x + b * in, weight + n * in, in));
+  }
+}
+
+inline void run_layer_step(const LayerStepCall& c) {
+  StepCall s = c.step;
+  const Index width = s.heads * s.rank, inner = s.heads * s.head_dim, kv_inner = inner / s.group, newest = s.keys - 1;
+  const Index parts = std::clamp<Index>(c.dim * inner / 16384, 1, s.threads);
+  std::vector<float> scratch(2 * s.batch * (inner + width));
+  float *q = scratch.data(), *dense = q + s.batch * inner, *narrow_q = dense + s.batch * inner;
+  float* narrow = narrow_q + s.batch * width;
+  s.q = {q, {inner, s.head_dim, 0}}, s.narrow_q = {narrow_q, {width, 0, 0}};
+  s.out = {dense, {inner, 0, 0}}, s.narrow_out = {narrow, {width, 0, 0}};
+  auto shared = [&](Index part, const float* x, Index in, const float* weight, Index rows, auto emit) {
+    linear(x, s.batch, in, weight, rows * part / parts, rows * (part + 1) / parts, emit);
+  };
+
+  in_parallel(parts, [&](Index part) {
+    shared(part, c.x, c.dim, c.proj, inner + 2 * kv_inner, [&](Index b, Index n, float value) {
+      const Index i = (n - inner) % kv_inner;
+      if (n < inner) q[b * inner + n] = value;
+      else (n < inner + kv_inner ? s.k : s.v).line(b, i / s.head_dim, newest)[i % s.head_dim] = value;
+    });
+    shared(part, c.x, c.dim, c.down, 3 * width, [&](Index b, Index n, float value) {
+      (n < width ? s.narrow_q : n < 2 * width ? s.narrow_k : s.narrow_v).line(b, 0, newest)[n % width] = value;
+    });
+  });
+  run_step(s);
+  linear(narrow, s.batch, width, c.up, 0, inner, [&](Index b, Index n, float up) {
+    dense[b * inner + n] = (dense[b * inner + n] + up) / 2;
+  });
+  in_parallel(parts, [&](Index part) {
+    shared(part, dense, inner, c.out, c.dim, [&](Index b, Index n, float y) { c.y[b * c.dim + n] = y + c.bias[n]; });
+  });
 }

@@ -139,7 +139,9 @@ def test_bfloat16_instructions_run_where_they_are_fast(instruction_set):
     """They round the table, which the float32 ones do not."""
     geometry, x, table = Geometry.create(9), torch.ones(4, 9, 64).bfloat16(), torch.ones(17, 64, 64)
     table[:, :32], table[:, 32:] = 1 + 2**-10, -1
-    found = native.values_forward(plan_pairs(geometry, geometry.all_pairs((9,))), x[:, None, :, :9].contiguous(), x, table)
+    found = native.values_forward(
+        plan_pairs(geometry, geometry.all_pairs((9,))), x[:, None, :, :9].contiguous(), x, table
+    )
     assert found.unique().tolist() == [0 if native.kernels().fast_bfloat16() else 9 / 32]
 
 

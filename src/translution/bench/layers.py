@@ -120,6 +120,8 @@ def run_case(
     rival, forward = rivals.multihead_attention(case.dim, case.heads, case.causal, device)
     attention = training_step(rival, x, upstream, forward)
     steps = {"layer": training_step(layer, x, upstream), "attention": attention, "matmul": matmul}
+    if fastest := measure.peak_step(device):
+        steps["peak"] = fastest[0]
     peak = memory_beyond_weights(steps["layer"], layer, device)
     attention_peak = memory_beyond_weights(attention, rival, device)
     times = measure.median_seconds(steps, device, seconds)
@@ -134,13 +136,17 @@ def run_case(
         "bytes": peak,
         "matmul_flops_per_second": rate,
         "share_of_matmul": None,
+        "peak_flops_per_second": fastest and fastest[1] / times["peak"],
+        "share_of_peak": None,
         "times_attention": times["layer"] / times["attention"],
         "times_attention_bytes": peak / attention_peak if peak is not None and attention_peak else None,
     }
     if not isinstance(layer, TranslutionBase):
         return row
     if not any(axis.sharing in ("clip", "log") for axis in layer.geometry.axes):  # these skip most of the products
-        row["share_of_matmul"] = useful_flops(layer, case.batch) / times["layer"] / rate
+        achieved = useful_flops(layer, case.batch) / times["layer"]
+        row["share_of_matmul"] = achieved / rate
+        row["share_of_peak"] = achieved / (fastest[1] / times["peak"] if fastest else rate)
     _, width_in, width_out = _tables(layer)[0].shape
     gathered = tokens**2 * (width_in + 2 * case.batch) * width_out
     if gather and layer.relative == "qkv" and gathered < GATHER_LIMIT:

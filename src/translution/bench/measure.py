@@ -8,6 +8,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -82,6 +83,15 @@ def matmul_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
     size = 2048 if device.type == "cpu" else 8192
     a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
     return lambda: torch.mm(a, b, out=out), 2.0 * size**3
+
+
+def peak_step(device: torch.device) -> tuple[Step, float] | None:
+    """A loop of float32 multiply-adds at a CPU's peak rate, on PyTorch's threads, and its FLOPs. Else None."""
+    if native.unsupported(device, torch.float32):
+        return None
+    loop = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_int64)
+    step = partial(loop(("multiply_adds", [*native.libraries().values()][-1])), 2**22, torch.get_num_threads())
+    return step, step()
 
 
 def machine(device: torch.device) -> dict[str, str]:

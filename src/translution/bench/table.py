@@ -28,7 +28,7 @@ LAYER_COLUMNS = (
     Column("error", "error", "{:.0e}".format),
     Column("time", "seconds", _time, 7),
     Column("memory", "bytes", _bytes, 7),
-    Column("of torch.mm", "share_of_matmul", "{:.0%}".format),
+    Column("of peak", "share_of_peak", "{:.0%}".format),
     _ATTENTION,
     Column("× its memory", "times_attention_bytes", "{:.2f}".format),
     Column("gather time", "gather_seconds", _time),

@@ -22,7 +22,7 @@ COMMANDS = {
     "generate": ("generate", "Continue a text with a run."),
     "compare": ("compare", "Train several mixers alike on your data, and report how they differ."),
     "inspect": ("inspect", "Draw a run's curves, attention maps and tables."),
-    "bench": ("bench", "Check the layers, then time them beside torch.mm and attention."),
+    "bench": ("bench", "Check the layers, then time them beside attention."),
     "import": ("import_", "Turn a checkpoint of the authors' scripts into a model folder."),
 }
 

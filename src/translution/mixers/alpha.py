@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry, Pairs
+from translution.mixers import alpha_step
 from translution.mixers.base import Grid
 from translution.mixers.translution_base import TranslutionBase
 from translution.ops import relative_attention
@@ -93,6 +94,8 @@ class AlphaTranslution(TranslutionBase):
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
         call = self._prepare(x, mask, grid, source, source_grid, source_mask, **internal)
+        if (decoded := alpha_step.decode(self, call)) is not None:  # all that follows, in one kernel
+            return decoded
         q, k, v = (split_heads(part, self.head_dim) for part in call.project(self.proj, self._proj_widths))
         q, k = call.rotate(q, k) if self.rope else (q, k)
         narrow_q, narrow_k, narrow_v = call.project(self.down, self._down_widths) if self.relative else [None] * 3

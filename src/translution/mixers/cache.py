@@ -54,6 +54,20 @@ class Cache:
             self.start = max(self.start, self.seen - keep)
         return [None if place is None else views[place] for place in places]
 
+    def reserve(self, layout: list[tuple[int, ...]], keep: int | None) -> tuple[list[Tensor], int] | None:
+        """Counts in one token, which a kernel will write. Returns the buffers and where their first held token lies.
+
+        It does nothing if they are full, or are not float32 on the CPU with these shapes, tokens aside.
+        """
+        buffers, first = self._buffers, self.start - self._origin
+        if [(*x.shape[:-2], x.shape[-1]) for x in buffers if x.is_cpu and x.dtype == torch.float32] != layout:
+            return None
+        if self.seen - self._origin >= buffers[0].shape[-2]:
+            return None
+        self.seen += 1
+        self.start = self.start if keep is None else max(self.start, self.seen - keep)
+        return buffers, first
+
     def _view(self, start: int, stop: int) -> list[Tensor]:
         return [x.narrow(-2, start - self._origin, stop - start) for x in self._buffers]
 

@@ -69,7 +69,7 @@ class Block(nn.Module):
             x = self._feed_forward(x)
         mixed = self.mixer(self._mixer_input(x), mask=mask, grid=grid, cache=cache, queries=queries)
         if layout.residual:
-            mixed = (x if queries is None else x[:, queries[0] : queries[1]]) + self.dropout(self.mixer_scale(mixed))
+            mixed = (x if queries is None else x[:, queries[0] : queries[1]]) + self._branch(mixed, self.mixer_scale)
         x = self.mixer_norm(mixed) if layout.norm == "post" else mixed
         return self._feed_forward(x) if layout.mlp == "after" else x
 
@@ -83,7 +83,12 @@ class Block(nn.Module):
     def _mixer_input(self, x: Tensor) -> Tensor:
         return x if self.layout.norm == "post" else self.mixer_norm(x)
 
+    def _branch(self, y: Tensor, scale: nn.Module) -> Tensor:
+        """Skips what does nothing, as in decoding a module's call costs more than most arithmetic."""
+        y, dropout = y if self.layout.scale is None else scale(y), self.dropout
+        return dropout(y) if dropout.training else y
+
     def _feed_forward(self, x: Tensor) -> Tensor:
         post = self.layout.norm == "post"
-        x = x + self.dropout(self.mlp_scale(self.mlp(x if post else self.mlp_norm(x))))
+        x = x + self._branch(self.mlp(x if post else self.mlp_norm(x)), self.mlp_scale)
         return self.mlp_norm(x) if post else x

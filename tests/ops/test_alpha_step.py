@@ -1,0 +1,58 @@
+"""α's kernel for a whole decoding step, against one pass of the definition."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from translution import AlphaTranslution
+from translution.mixers import alpha_step
+from translution.mixers.cache import Cache
+
+
+@torch.no_grad()
+def steps_in_the_kernel(layer, x):
+    """Feeds `x` token by token, and checks the result."""
+    decode, cache, ran = alpha_step.decode, Cache(), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(alpha_step, "decode", lambda *arguments: ran.append(decode(*arguments)) or ran[-1])
+        found = torch.cat([layer(token, cache=cache) for token in x.split(1, 1)], 1)
+    layer.backend = "reference"
+    torch.testing.assert_close(found, layer(x), rtol=1e-4, atol=1e-5)
+    return sum(y is not None for y in ran)
+
+
+@settings(max_examples=25)
+@given(
+    dim=st.sampled_from([5, 32, 200]),
+    head_dim=st.sampled_from([3, 16, 50]),
+    kv_heads=st.sampled_from([1, 2, 4]),
+    rank=st.sampled_from([1, 8]),
+    batch=st.sampled_from([1, 3]),
+    options=st.sampled_from([{}, {"max_distance": 2}, {"sharing": "log", "radius": 1}, {"sharing": "absolute"}]),
+)
+def test_it_equals_one_pass(instruction_set, threads, dim, head_dim, kv_heads, rank, batch, options):
+    threads(3)
+    layer = AlphaTranslution(dim, 4, 12, head_dim=head_dim, kv_heads=kv_heads, rank=rank, causal=True, **options)
+    assert steps_in_the_kernel(layer, torch.randn(batch, 12, dim)) >= 6
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.up.register_forward_hook(lambda _, x, y: 2 * y),
+        lambda layer: layer.proj.register_forward_pre_hook(lambda _, x: 2 * x[0]),
+        lambda layer: setattr(layer.down, "forward", lambda x: x[..., :1].expand(-1, -1, 48)),
+        lambda layer: setattr(layer, "up", nn.Linear(16, 8)),
+        lambda layer: setattr(layer, "out", nn.Sequential(layer.out, nn.Tanh())),
+        lambda layer: setattr(layer.out, "weight", nn.Parameter(torch.randn(8, 8).T)),
+        lambda layer: setattr(layer, "rope", True),
+        lambda layer: parametrizations.weight_norm(layer.out),
+        lambda layer: prune.random_unstructured(layer.proj, "weight", 0.5),
+    ],
+)
+def test_it_stands_back_from_a_changed_layer(change):
+    change(layer := AlphaTranslution(8, 2, 6, causal=True))
+    assert steps_in_the_kernel(layer, torch.randn(2, 6, 8)) == 0
