@@ -94,6 +94,9 @@ class DenseWorker {
     for (Index i = first + count - 1; i >= first; --i) {
       const T* row = view.line<T>(b_, h_, i);
       Index end = call_.keys;
+      constexpr Index kStep = 8;
+      static constexpr T kZeros[kStep] = {};
+      while (end - kStep >= used && !std::memcmp(row + end - kStep, kZeros, sizeof kZeros)) end -= kStep;
       while (end > used && row[end - 1] == 0) --end;
       used = end;
     }

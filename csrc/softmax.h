@@ -2,16 +2,27 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 
 #include "simd.h"
 
 constexpr float kBlocked = -std::numeric_limits<float>::infinity();
 
+// Combines all lanes, half with half.
+template <int kSize = kBytes, class Combine>
+INLINE float reduce(typename Simd<float, kSize>::Vec lanes, Combine combine) {
+  if constexpr (kSize == 8) {
+    return combine(lanes[0], lanes[1]);
+  } else {
+    typename Simd<float, kSize / 2>::Vec halves[2];
+    std::memcpy(halves, &lanes, kSize);
+    return reduce<kSize / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
 INLINE float total(Vec<float> lanes) {
-  float sum = 0;
-  UNROLL for (int i = 0; i < kLanes<float>; ++i) sum += lanes[i];
-  return sum;
+  return reduce(lanes, [](auto a, auto b) LAMBDA { return a + b; });
 }
 
 // e^x for x ≤ 0, to about one unit in the last place: 2^n times Taylor's series on the remainder.
@@ -31,8 +42,7 @@ inline void softmax_in_place(float* row, Index keys) {
   std::fill(row + keys, row + round_up(keys, L), kBlocked);
   Vec<float> peaks = Vec<float>{} + std::numeric_limits<float>::lowest(), sums = {};
   for (Index j = 0; j < keys; j += L) peaks = load(row + j) > peaks ? load(row + j) : peaks;
-  float peak = peaks[0];
-  UNROLL for (int i = 1; i < L; ++i) peak = std::max(peak, peaks[i]);
+  const float peak = reduce(peaks, [](auto a, auto b) LAMBDA { return a > b ? a : b; });
   for (Index j = 0; j < keys; j += L) {
     const Vec<float> value = exp_negative(load(row + j) - peak);
     store(row + j, value);

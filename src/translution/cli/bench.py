@@ -18,7 +18,7 @@ Suite = Literal["layers", "depthwise", "shapes", "long", "options", "decoding", 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Check the layers against the reference, then time them beside the device's peak, attention and a per-pair gather."""
+    """Check the layers against the reference, then time them beside the peak rate, attention and plain PyTorch."""
 
     suite: tuple[Suite, ...] = ("layers", "long", "decoding")
     """The built-in cases to run."""

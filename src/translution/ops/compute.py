@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from translution.ops import dispatch, far_rows
-from translution.ops.planning import describe, expect, plan_scores, plan_values
+from translution.ops.planning import expect, plan_scores, plan_values
 
 
 def scores_forward(
@@ -20,7 +20,7 @@ def scores_forward(
     region: list[int],
     name: str,
 ) -> Tensor:
-    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, region)
+    plan = plan_scores((xq, xk, tq, tk), heads, geometry, region)
     if not xq.numel() or not xk.numel():
         return xq.new_zeros(len(xq), heads, *plan.shape)
     inputs = _contiguous(xq, xk, tq, tk)
@@ -34,7 +34,7 @@ def scores_backward(
     grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int, *where: Any
 ) -> list[Tensor]:
     geometry, region, name = where
-    plan = plan_scores(*describe(xq, xk, tq, tk), heads, geometry, region)
+    plan = plan_scores((xq, xk, tq, tk), heads, geometry, region)
     expect("the gradient", grad, (len(xq), heads, *plan.shape), xq)
     inputs = _contiguous(grad, xq, xk, tq, tk)
     if not grad.numel():
@@ -46,7 +46,7 @@ def scores_backward(
 
 
 def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: list[int], name: str) -> Tensor:
-    plan = plan_values(*describe(weights, x, table), geometry, region)
+    plan = plan_values((weights, x, table), geometry, region)
     if not weights.numel():
         return x.new_zeros(len(x), weights.shape[2], table.shape[2])
     inputs = _contiguous(weights, x, table)
@@ -59,7 +59,7 @@ def values_forward(weights: Tensor, x: Tensor, table: Tensor, geometry: str, reg
 def values_backward(
     grad: Tensor, weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: list[int], name: str
 ) -> list[Tensor]:
-    plan = plan_values(*describe(weights, x, table), geometry, region)
+    plan = plan_values((weights, x, table), geometry, region)
     expect("the gradient", grad, (len(x), weights.shape[2], table.shape[2]), x)
     inputs = _contiguous(grad, weights, x, table)
     if not weights.numel():

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from translution.geometry import PairPlan
-from translution.ops.planning import describe, plan_scores, plan_values
+from translution.ops.planning import plan_scores, plan_values
 
 
 def _flops(plan: PairPlan, batch: int, tq: Tensor | None, tk: Tensor | None) -> int:
@@ -25,11 +25,11 @@ def _flops(plan: PairPlan, batch: int, tq: Tensor | None, tk: Tensor | None) -> 
 def _scores(
     xq: Tensor, xk: Tensor, tq: Any, tk: Any, heads: int, geometry: str, region: Any, *_: Any, **__: Any
 ) -> int:
-    return _flops(plan_scores(*describe(xq, xk, tq, tk), heads, geometry, region), len(xq), tq, tk)
+    return _flops(plan_scores((xq, xk, tq, tk), heads, geometry, region), len(xq), tq, tk)
 
 
 def _values(weights: Tensor, x: Tensor, table: Tensor, geometry: str, region: Any, *_: Any, **__: Any) -> int:
-    return _flops(plan_values(*describe(weights, x, table), geometry, region), len(x), None, table)
+    return _flops(plan_values((weights, x, table), geometry, region), len(x), None, table)
 
 
 def _register(name: str, forward: Any) -> None:

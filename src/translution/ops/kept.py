@@ -1,5 +1,6 @@
 """Wide tables' scores on a CPU, keeping each pair's q and k for the backward pass: 9 products in place of 11."""
 
+import os
 from typing import Any
 
 import torch
@@ -10,13 +11,11 @@ from translution.ops import native
 from translution.ops.autograd import refuse_second_derivative
 from translution.ops.definition import Tables
 from translution.ops.fused import can_run
-from translution.ops.planning import describe, locate, plan_scores
+from translution.ops.planning import locate, plan_scores
 from translution.ops.primitives import autocast
 
-MOST_BYTES = 256 * 2**20  # that one call keeps. The pairs that do not fit are recomputed.
-MOST_SAMPLE_BYTES = (
-    32 * 2**20
-)  # an input that needs more for one sample is long, so it is short of memory and keeps none
+MOST_BYTES = int(1e6 * float(os.environ.get("TRANSLUTION_KEEP_MB") or 256))  # for each call. The rest is recomputed.
+MOST_SAMPLE_BYTES = 32e6  # an input that needs more for one sample is long, so it is short of memory and keeps none
 NARROWEST = 96  # a narrower table's product costs less than a trip through memory
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -30,7 +29,7 @@ def scores(xq: Tensor, xk: Tensor, tables: Tables, pairs: Pairs, backend: str) -
     if not learns or present[0].shape[1] < NARROWEST or not pairs.is_square:  # the budget is not for each block
         return None
     inputs = [None if x is None else x.resolve_neg().contiguous() for x in (autocast(xq), autocast(xk), *tables[1:3])]
-    plan = plan_scores(*describe(*inputs), tables.heads, *locate(pairs.geometry, pairs.region))
+    plan = plan_scores(inputs, tables.heads, *locate(pairs.geometry, pairs.region))
     lane_bytes = 4 * present[0].shape[2] * len(present)
     if plan.far or plan.pair_count * lane_bytes > MOST_SAMPLE_BYTES:
         return None

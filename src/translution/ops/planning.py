@@ -25,7 +25,7 @@ class Form(NamedTuple):
         return self.shape[0] if self.shape else 0
 
 
-def describe(*tensors: Tensor | None) -> list[Any]:
+def _describe(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if x is None else Form(x.shape, x.dtype, x.device) for x in tensors]
 
 
@@ -75,14 +75,14 @@ def _workload(x: Form, table: Form, heads: int) -> Workload:
     return Workload(batch, width_in, width_out, heads, call_cost)
 
 
-def plan_scores(
-    xq: Form, xk: Form, tq: Form | None, tk: Form | None, heads: int, text: str, numbers: Sequence[int]
-) -> PairPlan:
-    return plan_pairs(*_check_scores(xq, xk, tq, tk, heads, text, tuple(numbers)))
+def plan_scores(inputs: Sequence[Tensor | None], heads: int, text: str, numbers: Sequence[int]) -> PairPlan:
+    """`inputs` are the queries, the keys and their two tables."""
+    return plan_pairs(*_check_scores(*_describe(inputs), heads, text, tuple(numbers)))
 
 
-def plan_values(weights: Form, x: Form, table: Form, text: str, numbers: Sequence[int]) -> PairPlan:
-    return plan_pairs(*_check_values(weights, x, table, text, tuple(numbers)))
+def plan_values(inputs: Sequence[Tensor], text: str, numbers: Sequence[int]) -> PairPlan:
+    """`inputs` are the weights, the values and their table."""
+    return plan_pairs(*_check_values(*_describe(inputs), text, tuple(numbers)))
 
 
 @lru_cache(maxsize=256)
