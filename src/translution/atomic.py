@@ -33,6 +33,19 @@ def publish(source: Path, target: Path) -> None:
 @contextmanager
 def replacing(path: Path, staging_name: str | None = None) -> Iterator[Path]:
     """Yields a path to write to, which then replaces `path` in one step."""
-    with staging(path.parent, staging_name) as folder:
+    with writing(path), staging(path.parent, staging_name) as folder:
         yield folder / path.name
         publish(folder / path.name, path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Adds the file's name to an error that lacks one, such as that of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None or error.strerror is None:
+            raise
+        named = type(error)(f"could not write {path}: {error.strerror}")
+        named.errno = error.errno
+        raise named from error

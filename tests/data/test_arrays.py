@@ -42,7 +42,7 @@ def everything(data, name="train"):
 def test_keys_layouts_and_types_give_the_same_examples(saved, writer, arrays):
     clean = open_data(saved("clean.npz", images=PIXELS, labels=LABELS))
     data = open_data(saved(writer=writer, **arrays))
-    assert data.description.classes == ("0", "1", "2")
+    assert data.description.task.classes == ("0", "1", "2")
     torch.testing.assert_close(everything(data), everything(clean))
 
 

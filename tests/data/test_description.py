@@ -14,7 +14,7 @@ STORED = Path(__file__).parent / "stored"
 
 def test_stored_image_description(tmp_path):
     description = load_description(STORED / "images-v1")
-    assert description.classes == ("cat", "犬")
+    assert description.task.classes == ("cat", "犬")
     np.save(tmp_path / "white.npy", np.full((20, 30), 255, np.uint8))
     expected = torch.tensor([2.0, 3.0, 1.0]).view(1, 3, 1, 1).expand(1, 3, 8, 12)
     torch.testing.assert_close(read_inputs(tmp_path / "white.npy", description), expected)
@@ -39,7 +39,7 @@ def test_saving_writes_the_stored_format(tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"format": "other"}, "format"),
         ({"kind": "sound"}, "sound"),
         ({"surprise": 1}, "surprise"),

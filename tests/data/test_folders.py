@@ -37,7 +37,7 @@ def test_hidden_files_and_folders_do_not_count(tmp_path, write_images):
     write_images(tmp_path, *hidden, "a/B.JPG", "b/0.png", "b/1.png")
     (tmp_path / "a" / "Thumbs.db").touch()
     data = open_data(tmp_path)
-    assert data.description.classes == ("a", "b")
+    assert data.description.task.classes == ("a", "b")
     assert sorted(targets(data.split("train")) + targets(data.split("val"))) == [0, 1, 1]
     assert len(data.notes) == 1
 
@@ -50,7 +50,7 @@ def test_names_sizes_and_depths_as_people_have_them(tmp_path, write_images):
     (root / "猫" / "phone.heic").touch()
     (root / "empty").mkdir()
     data = open_data(tmp_path / "unpacked")
-    assert data.description.classes == ("caf\u00e9 noir", "train", "猫")
+    assert data.description.task.classes == ("caf\u00e9 noir", "train", "猫")
     assert data.split("train").examples(range(4))[0].shape == (4, 3, 32, 32)
     assert len(data.split("train")) + len(data.split("val")) == 5
     assert "phone.heic" in data.notes[0]

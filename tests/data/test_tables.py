@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from translution.data import delimited
-from translution.data.labelled import read_tables
+from translution.data.files import Reading
 from translution.data.loading import open_data, reopen_data
 from translution.data.options import DataOptions, TableOptions
+from translution.data.tables import read_tables
 from translution.data.text import IGNORED, PADDING, masked_spans
 
 ROWS = [
@@ -32,8 +33,8 @@ def saved(rows, **dialect):
 
 def read(folder, text, name="reviews.csv", skip_bad=False, **options):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    (table,) = read_tables(folder / name, TableOptions(**options), (), skip_bad, []).values()
-    return list(zip(table.texts, table.labels, strict=True))
+    (table,) = read_tables(folder / name, TableOptions(**options), Reading(skip_bad=skip_bad))[0].values()
+    return list(zip(table.inputs, (table.labels.words[i] for i in table.labels.values[:, 0]), strict=True))
 
 
 HEADED = [("text", "label"), *ROWS]
@@ -114,7 +115,7 @@ def test_rows_without_a_label_are_skipped_when_asked(tmp_path):
 
 def test_a_label_that_comes_once_is_pointed_out(tmp_path):
     (tmp_path / "a.csv").write_text(saved([*HEADED, ("Total", "6")]), encoding="utf-8")
-    assert any("Only one text has the label '6'" in note for note in open_data(tmp_path / "a.csv").notes)
+    assert any("Only one row has the label '6'" in note for note in open_data(tmp_path / "a.csv").notes)
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, refused, monkeypatch):
@@ -127,7 +128,7 @@ def test_splits_share_their_classes_whatever_the_spelling(tmp_path, refused):
     (tmp_path / "dev.tsv").write_text("so very nice\tGood\n")
     (tmp_path / "test.csv").write_text("id,text\n1,no one rated this\n2,nor this one\n")
     data = open_data(tmp_path, DataOptions(context=8))
-    assert data.description.classes == ("bad", "good") and list(data.splits) == ["train", "val"]
+    assert data.description.task.classes == ("bad", "good") and list(data.splits) == ["train", "val"]
     assert [part.tolist() for part in data.splits["val"].examples([0])] == [[list(b"so very ")], [1]]
     assert all(any(words in note for note in data.notes) for words in ("letter case", "no labels", "Cut 7 of the 7"))
     (tmp_path / "dev.tsv").write_text("so very nice\tgood\nneither nor\tmixed\n")

@@ -11,7 +11,8 @@ from sklearn.metrics import roc_auc_score, top_k_accuracy_score
 from training import tiny
 from translution import load
 from translution.data.loading import open_data
-from translution.training.evaluation import auc, evaluate
+from translution.tasks.metrics import auc
+from translution.training.evaluation import evaluate
 from translution.training.loop import train
 
 

@@ -16,9 +16,9 @@ from translution.report.text import printable
 # name: (module, summary)
 COMMANDS = {
     "demo": ("demo", "Train small models on moving digits, and draw the result."),
-    "train": ("train", "Train a model on images, volumes or text."),
+    "train": ("train", "Train a model on images, volumes, sequences or text."),
     "evaluate": ("evaluate", "Score a run on a split of some data."),
-    "predict": ("predict", "Classify images, volumes or texts with a run."),
+    "predict": ("predict", "Label new images, volumes, sequences or texts with a run."),
     "generate": ("generate", "Continue a text with a run."),
     "compare": ("compare", "Train several mixers alike on your data, and report how they differ."),
     "inspect": ("inspect", "Draw a run's curves, attention maps and tables."),
@@ -96,6 +96,8 @@ def _help() -> str:
 
 def _explain(error: Exception) -> str | None:
     """What to tell the user, or None for a fault of the program, which keeps its traceback."""
+    if isinstance(error, MemoryError) and not str(error):
+        return "out of memory; use less data at once, a smaller --batch-size or a smaller model"
     if isinstance(error, _MISTAKES):
         return str(error) or type(error).__name__
     if any(sign in str(error) for sign in _OUT_OF_MEMORY):

@@ -9,15 +9,16 @@ from tyro.conf import Positional
 
 from translution.cli import parsing
 from translution.data.options import Canvas, TableOptions
+from translution.report.text import printable
 from translution.training.options import Backend, Precision
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TableOptions):
-    """Score a run's last weights: loss, and accuracy, top-5 and AUC, or perplexity."""
+    """Score a run's last weights: the loss and the task's metrics, beside a trivial baseline."""
 
     run: Positional[str]
-    """The folder that `train` wrote."""
+    """The folder that `train` wrote, or its subfolder `best`."""
     data: Positional[str]
     """The run's data, or other data of its kind."""
     split: str | None = None
@@ -51,11 +52,14 @@ def parse(args: Sequence[str]) -> Options:
 
 
 def run(options: Options) -> None:
-    from translution.training.evaluation import describe, evaluate
+    from translution.tasks.metrics import describe, tables
+    from translution.training.evaluation import evaluate
     from translution.training.world import is_first
 
     keywords = asdict(options)
     del keywords["json"]
-    metrics = evaluate(**keywords, note=lambda line: print(line, file=sys.stderr))
+    metrics = evaluate(**keywords, note=lambda line: print(printable(line), file=sys.stderr))
     if is_first():
-        print(json.dumps(metrics) if options.json else describe(metrics))
+        print(json.dumps(metrics) if options.json else describe(metrics), flush=True)
+        for table in () if options.json else tables(metrics):
+            print(table, file=sys.stderr)

@@ -113,6 +113,7 @@ def _shape(state: Mapping[str, Any], options: Options) -> dict[str, Any]:
 def _describe_images(config: Any, options: Options) -> tuple[Any, str]:
     from translution.data.description import ImageDescription
     from translution.data.files import listing
+    from translution.tasks.classification import Classification
 
     if options.tokenizer is not None:
         raise ValueError(f"--tokenizer does not apply to {options.checkpoint}, which is a ViT")
@@ -129,7 +130,7 @@ def _describe_images(config: Any, options: Options) -> tuple[Any, str]:
         )
     colour = config.channels == len(MEAN)
     description = ImageDescription(
-        classes=tuple(names),
+        task=Classification(tuple(names)),
         image_size=config.image_size,
         object_size=config.image_size,
         channels=config.channels,

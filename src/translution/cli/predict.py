@@ -1,31 +1,33 @@
 """`translution predict`."""
 
 import json
+import math
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from tyro.conf import Positional
 
 from translution.checks import integer
 from translution.cli import UsageError
 from translution.data.options import TableOptions
-from translution.report.text import printable
+from translution.report.text import inert, printable
 from translution.training.options import Backend
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TableOptions):
-    """Classify images, volumes or texts. Prints a line for each: where it is, then classes and probabilities."""
+    """Label new examples. Prints a line for each: where it is, then classes and probabilities, or targets' values."""
 
     run: Positional[str]
     """The folder that `train` wrote."""
     files: Positional[tuple[str, ...]] = ()
-    """Image files, folders of them, or .npy and .npz files of one example or many. For texts: CSV or TSV files, or
-    text files with one a line."""
+    """Image files, folders or tables of them, or .npy and .npz files of one example or many. For texts: CSV, TSV or
+    JSONL files, or text files with one a line."""
     text: tuple[str, ...] = ()
     """Texts to classify, each in quotes."""
     top: int = 1
-    """How many of the likeliest classes to give."""
+    """How many of the likeliest classes to give. A multi-label run gives all those above one half."""
     json: bool = False
     """Print a JSON object a line."""
     device: str = "auto"
@@ -52,17 +54,35 @@ def run(options: Options) -> None:
         on_bad=failures.append,
     )
     for prediction in found:
-        best, source = prediction.likeliest(options.top), prediction.source
+        source, (pairs, fields) = prediction.source, _answer(prediction, options.top)
         if options.json:
-            top = [{"class": name, "probability": chance} for name, chance in best]
-            print(json.dumps(source | top[0] | ({"top": top} if options.top > 1 else {})))
+            print(json.dumps(source | fields))
         else:
             place = source["file"] if "file" in source else source["text"]
             place += f"[{source['index']}]" if "index" in source else f":{source['line']}" if "line" in source else ""
-            print(printable(place), *(f"{printable(name)}\t{chance:.4f}" for name, chance in best), sep="\t")
+            print(inert(place), *(f"{inert(name)}\t{value}" for name, value in pairs), sep="\t")
     if len(failures) == 1:
         raise failures[0]
     if failures:
         for failure in failures:
             print(printable(str(failure)), file=sys.stderr)
         raise ValueError(f"{len(failures)} files could not be classified; the lines above name them")
+
+
+def _answer(prediction: Any, top: int) -> tuple[list[tuple[str, str]], dict[str, Any]]:
+    """The names and values for a line of text, and the fields for a JSON object."""
+    task = prediction.task
+    values = dict(zip(task.outputs, prediction.values.tolist(), strict=True))
+    if task.name == "regression":
+        digits = [max(0, 4 - math.floor(math.log10(std))) for std in task.target_std]
+        pairs = [(name, f"{value:.{count}f}") for (name, value), count in zip(values.items(), digits, strict=True)]
+        return pairs, ({"value": values[task.outputs[0]]} if len(values) == 1 else {}) | {"values": values}
+    if task.name == "multilabel":
+        present = prediction.likeliest(sum(value > 0.5 for value in values.values()))
+        best = prediction.likeliest(top) if top > max(1, len(present)) else present
+        fields = {"classes": [name for name, _ in present], "probabilities": values}
+    else:
+        best = prediction.likeliest(top)
+        listed = [{"class": name, "probability": chance} for name, chance in best]
+        fields = listed[0] | ({"top": listed} if top > 1 else {})
+    return [(name, f"{chance:.4f}") for name, chance in best], fields

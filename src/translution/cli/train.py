@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from translution.cli import parsing
+from translution.report.text import printable
 from translution.training.options import TrainOptions
 from translution.training.presets import inherited
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions):
-    """Train a model on images, volumes or text. The data decides the task."""
+    """Train a model on images, volumes, sequences or text. The data decides the task."""
 
     data: Positional[str]
-    """Class folders of images, IDX files, 'mnist', an .npz file, text files, labelled CSV or TSV, or train.bin
-    and val.bin."""
+    """Class folders of images, IDX files, 'mnist', an .npz file, text files, a CSV, TSV or JSONL table of texts
+    or image files with labels, or train.bin and val.bin."""
     out: str
     """The folder for the run."""
 
@@ -30,10 +31,10 @@ def parse(args: Sequence[str]) -> Options:
 
 
 def run(options: Options) -> None:
-    from translution.training.evaluation import describe
+    from translution.tasks.metrics import describe
     from translution.training.loop import fit
     from translution.training.world import is_first
 
     metrics = fit(options.data, options.out, options)
     if is_first():
-        print(f"validation {describe(metrics)}; the run is in {shlex.quote(options.out)}")
+        print(f"validation {describe(metrics)}; the run is in {printable(shlex.quote(options.out))}")

@@ -68,7 +68,14 @@ def _trainer(setup: RunSetup, world: World) -> measure.Step:
 
     def step() -> None:
         batch = setup.batches.get(0)
-        _, norm = compute_gradient(model, *batch, world, pieces=execution.accumulate, precision=recipe.precision)
+        _, norm = compute_gradient(
+            model,
+            *batch,
+            world,
+            pieces=execution.accumulate,
+            precision=recipe.precision,
+            summed_loss=setup.data.description.task.loss,
+        )
         update(model, optimizer, lr=0.0, norm=norm, clip=recipe.clip)
 
     step()

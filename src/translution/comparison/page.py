@@ -9,7 +9,8 @@ from importlib.resources import files
 from translution.comparison.charts import Series, chart, colour, short
 from translution.comparison.results import Record, summary
 from translution.comparison.table import cells, quality_title
-from translution.data.files import some
+from translution.report.text import some
+from translution.tasks.metrics import METRICS
 
 _MATCHES = {"parameters": "the same number of parameters", "time": "the same training time"}
 
@@ -51,10 +52,10 @@ def _paragraphs(lines: list[str], kind: str = "plain") -> str:
 def _about(results: Record) -> list[str]:
     sizes = ", ".join(f"{name} {size}" for name, size in results["sizes"].items())
     classes = f" Classes: {some(results['classes'], 12)}." if results["classes"] else ""
-    better = "Higher" if results["metric"] == "accuracy" else "Lower"
+    better = "Higher" if METRICS[results["metric"]].higher_is_better else "Lower"
     return [
         f"{results['data']}: {sizes}.{classes}",
-        f"{better} {results['metric']} is better, and ± is the standard deviation over seeds. "
+        f"{better} {METRICS[results['metric']].title} is better, and ± is the standard deviation over seeds. "
         "Click a title to sort, and point at a row to find it in the charts.",
     ]
 
@@ -77,7 +78,7 @@ def _against_cost(results: Record) -> str:
         "peak bytes in training": lambda entry: entry["peak_bytes"],
     }
     scores = [summary(entry, results["split"], results["metric"]) for entry in results["entries"]]
-    show = (lambda y: f"{100 * y:.4g}%") if results["metric"] == "accuracy" else short
+    show = (lambda y: f"{100 * y:.4g}%") if METRICS[results["metric"]].form.endswith("%") else short
     charts = []
     for title, cost in costs.items():
         dots = [
@@ -114,7 +115,8 @@ def _method(results: Record) -> list[str]:
         if entry["search"]:
             metric = results["metric"]
             tried = [
-                f"{t['rate']:g}: {format(t['val'][metric], '.4g') if t['val'] else 'diverged'}" for t in entry["search"]
+                f"{t['rate']:g}: {format(t['val'][metric] or 0, '.4g') if t['val'] else 'diverged'}"
+                for t in entry["search"]
             ]
             lines.append(f"{entry['name']}, validation {metric} by rate: {', '.join(tried)}.")
     lines.append(

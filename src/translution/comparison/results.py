@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from translution.atomic import replacing
-from translution.data.files import some
+from translution.report.text import some
 
 FORMAT = "translution-comparison"
 VERSION = 1

@@ -11,6 +11,7 @@ from typing import Any
 
 from translution.atomic import replacing
 from translution.bench.measure import machine
+from translution.checks import one_of
 from translution.comparison.matching import count_parameters, forget_compiled, measure_cost, with_parameters
 from translution.comparison.options import CompareOptions
 from translution.comparison.page import page
@@ -18,6 +19,7 @@ from translution.comparison.results import RESULTS, Record, read_results, starti
 from translution.comparison.study import Entry, read_study, study_entries, with_defaults
 from translution.comparison.table import as_csv
 from translution.comparison.trials import RUNS, run_trials
+from translution.data.files import VERSION
 from translution.data.loading import Data
 from translution.mixers.registry import describe_mixers, mixers_for, resolve
 from translution.mixers.spec import parse_mixers
@@ -56,6 +58,8 @@ class _Comparison:
     def __init__(self, source: str | os.PathLike[str], out: Path, options: CompareOptions) -> None:
         self.source, self.out, self.options = source, out, options
         self.world = World(choose_device(options.execution.device))
+        resumed = options.execution.resume and (out / RESULTS).exists()
+        self._version = read_results(out / RESULTS).get("data_version", 1) if resumed else VERSION
         self._opened: dict[Any, Data] = {}
         self._setups: dict[str, RunSetup] = {}
         self.entries = _entries(options, lambda: self._data(options))
@@ -64,13 +68,17 @@ class _Comparison:
             raise ValueError(f"{options.design.study} has no entry {unknown[0]!r}; it has {', '.join(self.entries)}")
         self.chosen = [entry for entry in self.entries.values() if not asked or entry.name in asked]
         data = self._data(self.chosen[0].options)
-        classes = getattr(data.description, "classes", None)
+        task, recipe = data.description.task, self.chosen[0].options.recipe
+        metric = one_of(f"--metric for {task.name}", recipe.metric or task.metric_names[0], task.metric_names)
+        if any(entry.options.recipe.patience for entry in self.chosen):
+            raise ValueError("--patience would give the mixers unequal steps, so compare does not take it")
         self.results: Record = {
             "title": read_study(options.design.study)["title"] if options.design.study else "",
             "data": os.fspath(source),
             "sizes": {name: split.size() for name, split in data.splits.items()},
-            "classes": list(classes or ()),
-            "metric": "accuracy" if classes else "perplexity",
+            "classes": list(getattr(task, "classes", ())),
+            "data_version": self._version,
+            "metric": metric,
             "split": "test" if "test" in data.splits else "val",
             "machine": machine(self.world.device),
             "entries": [],
@@ -129,7 +137,8 @@ class _Comparison:
         key = options.inputs, options.architecture.model, options.architecture.patch_size
         if key not in self._opened:
             init = options.architecture.init
-            self._opened[key] = open_for(self.source, options.training().updated(init=init and starting_run(init)))
+            training = options.training().updated(init=init and starting_run(init))
+            self._opened[key] = open_for(self.source, training, self._version)
             for note in self._opened[key].notes if len(self._opened) == 1 else ():
                 self._say(note)
         return self._opened[key]

@@ -2,11 +2,11 @@
 
 import csv
 import io
-import re
 from typing import NamedTuple
 
 from translution.comparison.results import Record, summary, training_seconds
-from translution.report.text import markdown_table, printable
+from translution.report.text import inert, markdown_table
+from translution.tasks.metrics import METRICS
 
 
 class Cell(NamedTuple):
@@ -15,13 +15,14 @@ class Cell(NamedTuple):
 
 
 _SPLITS = {"test": "test", "val": "validation", "moved": "moved"}
+_FIRST_METRICS = ("loss", "accuracy", "auc", "perplexity")
 _PLAIN = ("name", "mixer", "status", "dim", "mlp_dim", "depth", "parameters", "steps", "epochs", "batch_size", "rate")
 
 
 def quality_title(results: Record, split: str | None = None) -> str:
     split = split or results["split"]
     units = {run["val"].get("unit") for entry in results["entries"] for run in entry["runs"]} - {None}
-    return f"{_SPLITS[split]} {results['metric']}" + (f" per {units.pop()}" if len(units) == 1 else "")
+    return f"{_SPLITS[split]} {METRICS[results['metric']].title}" + (f" per {units.pop()}" if len(units) == 1 else "")
 
 
 def cells(results: Record) -> tuple[list[str], list[list[Cell]]]:
@@ -30,7 +31,7 @@ def cells(results: Record) -> tuple[list[str], list[list[Cell]]]:
     scores = {quality_title(results): (split, metric)}
     if any(summary(entry, "moved", metric) for entry in entries):
         scores[quality_title(results, "moved")] = "moved", metric
-    if any(summary(entry, split, "auc") for entry in entries):
+    if metric != "auc" and any(summary(entry, split, "auc") for entry in entries):
         scores["AUC"] = split, "auc"
     titles = ["mixer", *scores, "seeds", "rate", "parameters", "steps", "examples/s", "peak MB", "seconds a run"]
 
@@ -58,9 +59,10 @@ def cells(results: Record) -> tuple[list[str], list[list[Cell]]]:
 def _score(entry: Record, split: str, metric: str) -> Cell:
     if (found := summary(entry, split, metric)) is None:
         return Cell("")
-    (mean, spread), scale, form = found, *((100, ".2f") if metric == "accuracy" else (1, ".3f"))
+    (mean, spread), percent = found, METRICS[metric].form.endswith("%")
+    scale, form = (100, ".2f") if percent else (1, ".4g" if metric in ("mae", "rmse") else ".3f")
     form = ".1f" if metric == "perplexity" and mean >= 100 else form
-    text = f"{scale * mean:{form}}{'%' * (metric == 'accuracy')}"
+    text = f"{scale * mean:{form}}{'%' * percent}"
     return Cell(text if spread is None else f"{text} ± {scale * spread:{form}}", mean)
 
 
@@ -70,7 +72,8 @@ def as_markdown(results: Record) -> str:
 
 
 def as_csv(results: Record) -> str:
-    scores = [(split, metric) for split in _SPLITS for metric in ("loss", "accuracy", "auc", "perplexity")]
+    scores = [(split, metric) for split in _SPLITS for metric in _FIRST_METRICS]
+    scores += [(split, metric) for split in _SPLITS for metric in METRICS if metric not in _FIRST_METRICS]
     scores = [score for score in scores if any(summary(entry, *score) for entry in results["entries"])]
     text = io.StringIO()
     writer = csv.writer(text)
@@ -80,10 +83,5 @@ def as_csv(results: Record) -> str:
         figures = [part for score in scores for part in summary(entry, *score) or (None, None)]
         costs = entry.get("step_seconds"), entry.get("peak_bytes"), training_seconds(entry)
         row = [*map(entry.get, _PLAIN), len(entry["runs"]), *figures, *costs, results["data"], entry["error"]]
-        writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in row])
+        writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in row])
     return text.getvalue()
-
-
-def _inert(text: str) -> str:
-    """Text that a spreadsheet will not take for a formula, even one that splits the row at semicolons."""
-    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(text))

@@ -14,6 +14,7 @@ from translution.data.description import ImageDescription
 from translution.data.loading import Split, reopen_data
 from translution.models.storage import load
 from translution.report.curves import averaged, series
+from translution.tasks.metrics import badness, brief
 from translution.training.evaluation import score
 from translution.training.folder import read_log, read_run
 from translution.training.loop import fit, micro_batch_size
@@ -35,7 +36,7 @@ def run_trials(
         say(f"rate {rate:g}, seed {seed}, {steps:,} steps")
         forget_compiled(setup)
         options = setup.options.updated(lr=rate, seed=seed, steps=steps, epochs=None, resume=True, overwrite=False)
-        return folder, fit(replace(setup.data, notes=[]), out / folder, options)
+        return folder, brief(fit(replace(setup.data, notes=[]), out / folder, options))
 
     rates, steps = design.rates or (recipe.lr,), record["steps"]
     for rate in rates[len(record["search"]) :] if len(rates) > 1 else ():
@@ -48,7 +49,8 @@ def run_trials(
     tried = [trial for trial in record["search"] if trial["val"] is not None]
     if len(rates) > 1 and not tried:
         raise FloatingPointError("the loss stopped being finite at every rate; try lower --rates")
-    record["rate"] = min(tried, key=lambda trial: _badness(trial["val"]))["rate"] if tried else rates[0]
+    ranked = sorted(tried, key=lambda trial: (badness(trial["val"], setup.metric), trial["val"]["loss"]))
+    record["rate"] = ranked[0]["rate"] if ranked else rates[0]
 
     for seed in range(recipe.seed + len(record["runs"]), recipe.seed + design.seeds):
         folder, metrics = train(record["rate"], seed, steps)
@@ -57,10 +59,6 @@ def run_trials(
         record["runs"].append(run | _final_scores(out / folder, setup, world))
         record["curves"] = record.get("curves") or _curves(read_log(out / folder))
         yield
-
-
-def _badness(metrics: Record) -> tuple[float, float]:
-    return -metrics.get("accuracy", 0), metrics["loss"]
 
 
 def _slug(name: str) -> str:
@@ -86,7 +84,7 @@ def _final_scores(run: Path, setup: RunSetup, world: World) -> Record:
             model, split, world, batch_size=micro_batch_size(setup, world), precision=setup.options.recipe.precision
         )
 
-    return {name: scored(split) for name, split in splits.items()}
+    return {name: brief(scored(split)) for name, split in splits.items()}
 
 
 def _curves(log: list[Record]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from translution.data.description import ImageDescription
@@ -58,10 +57,8 @@ def _rand_augmented(example: np.ndarray, random: np.random.Generator) -> np.ndar
         torch.set_rng_state(state)
 
 
-def mixed(
-    inputs: Tensor, labels: Tensor, classes: int, augment: Augment, random: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """MixUp or CutMix of each example but the first with the one before it, and their soft targets."""
+def mixed(inputs: Tensor, targets: Tensor, augment: Augment, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """MixUp or CutMix of each example but the first with the one before it, and of their rows of targets."""
     own, other = inputs[1:], inputs[:-1]
     cuts = augment.cutmix > 0 and (augment.mixup == 0 or random.random() < 0.5)
     alpha = augment.cutmix if cuts else augment.mixup
@@ -77,5 +74,4 @@ def mixed(
         blend[region] = other[region]
     else:
         blend = own * kept + other * (1 - kept)
-    targets = F.one_hot(labels, classes).float()
     return blend, targets[1:] * kept + targets[:-1] * (1 - kept)

@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from translution.data.augment import augmented, mixed, rand_augment
 from translution.data.images import ImageSplit
-from translution.data.labelled import LabelledSplit
 from translution.data.options import Augment
 from translution.data.pixels import normalised
+from translution.data.split import LabelledSplit
 from translution.data.text import TextSplit
 
 Batch = tuple[Tensor, Tensor]
@@ -35,7 +35,7 @@ class TrainBatches:
 
     def __init__(
         self,
-        split: ImageSplit | TextSplit | LabelledSplit,
+        split: TextSplit | LabelledSplit,
         *,
         batch_size: int,
         seed: int,
@@ -44,7 +44,7 @@ class TrainBatches:
         if batch_size < 1:
             raise ValueError(f"batch_size must be positive, got {batch_size}")
         if augment != _NO_AUGMENT and not isinstance(split, ImageSplit):
-            raise ValueError(f"augmentation is for images, but {split.name} is text")
+            raise ValueError(f"augmentation is for images, which {split.name} does not hold")
         if isinstance(split, TextSplit):
             if split.tokens <= split.description.context:
                 raise ValueError(
@@ -61,19 +61,19 @@ class TrainBatches:
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def get(self, step: int, rows: slice = _ALL) -> Batch:
-        """The consecutive `rows` of the batch for `step`. Targets are class probabilities under MixUp or CutMix."""
+        """The consecutive `rows` of the batch for `step`. MixUp and CutMix blend the targets too."""
         split, wanted = self.split, range(self.batch_size)[rows]
         if wanted.step != 1:
             raise ValueError(f"rows must be consecutive, got {rows}")
         if isinstance(split, TextSplit):
             starts = self._random(_BATCH, step).integers(split.tokens - split.description.context, size=self.batch_size)
             return split.windows(starts[rows].tolist())
-        if isinstance(split, LabelledSplit):
+        if not isinstance(split, ImageSplit):
             return split.examples([self._index(step * self.batch_size + row) for row in wanted])
         if not (self.augment.mixup or self.augment.cutmix):
             return self._images(split, step, wanted)
-        inputs, labels = self._images(split, step, [(wanted.start - 1) % self.batch_size, *wanted])
-        return mixed(inputs, labels, len(split.description.classes), self.augment, self._random(_BATCH, step))
+        inputs, targets = self._images(split, step, [(wanted.start - 1) % self.batch_size, *wanted])
+        return mixed(inputs, split.description.task.blendable(targets), self.augment, self._random(_BATCH, step))
 
     def stream(
         self, start: int, stop: int, *, rows: slice = _ALL, workers: int = 0, pin_memory: bool = False
@@ -121,7 +121,7 @@ class TrainBatches:
             places.append(random.random(len(description.image_size)))
             examples.append(augmented(split.read(index), description, augment, random))
         inputs = normalised(examples, description, np.array(places) if moves else None)
-        return inputs, torch.from_numpy(split.labels[indices])
+        return inputs, torch.from_numpy(split.targets[indices])
 
 
 class _Steps(Dataset):

@@ -1,173 +1,187 @@
-"""Which of a table's rows is its header, and which of its columns hold the text and the label."""
+"""Which of a table's columns hold the input, a text or an image's name, and which the label."""
 
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Collection, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from translution.data.delimited import Row, read_rows
-from translution.data.files import some
+from translution.data.delimited import Row
+from translution.data.files import ending
+from translution.data.header import NAMES, NUMBER, name_of
 from translution.data.options import TableOptions
+from translution.data.pictures import IMAGE_ENDINGS
+from translution.report.text import some
+from translution.tasks.choose import QUANTITIES
+from translution.tasks.labels import is_list, is_number
 
-# The first of each wins if a header has several.
-_NAMES = {
-    "text": ("text", "sentence", "review", "content", "comment", "message", "tweet", "body", "phrase", "document"),
-    "label": ("label", "class", "category", "sentiment", "target", "intent", "polarity", "topic", "y"),
-    "id": ("id", "idx", "index", "unnamed: 0"),
-}
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
-_MISSING = re.compile(r"nan|NaN|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write it
-_TOP_ROWS = 10  # that may be titles and a header
 _FEW_ROWS = 20  # among so few, every label may differ
+_SAMPLED = 200
+_NOT_TEXT: dict[str, Callable[[str], object]] = {
+    "numbers": is_number,
+    "dates or times": re.compile(
+        r"(?=.*\d[-/.:]\d)[\d\s:/.,+TZ-]+(\s*[A-Z]{2,4})?|\d+[ -]\w{3}[ -]\d+[\d\s:]*"
+    ).fullmatch,
+    "names of files that are no images": re.compile(
+        r".*\.(wav|mp3|flac|ogg|m4a|mp4|avi|mov|npy|npz|pt|h5|mat|dcm|nii|gz|txt|csv|json|pdf|xyz|heic|svg)", re.I
+    ).fullmatch,
+    "ids": re.compile(r"(?=.*\d)[0-9a-f-]{8,}|[a-z_-]{1,12}\d+", re.IGNORECASE).fullmatch,
+}
 
 
 class NoLabelsError(ValueError):
     pass
 
 
-def label_key(label: str) -> str:
-    """What spellings of one label have in common: `Positive` and `positive`, or `1` and `1.0`."""
-    return label_spelling(unicodedata.normalize("NFKC", label)).casefold()
+@dataclass
+class Columns:
+    path: Path
+    rows: Sequence[Row]
+    names: list[str]  # empty without a header
+    known: Collection[str]  # the keys of the classes, if the training split has given them
+    key_of: Callable[[str], str]
+    version: int
 
+    def choose(
+        self, options: TableOptions, labelled: bool, are_pictures: Callable[[Sequence[str]], bool]
+    ) -> tuple[int, list[int], bool]:
+        """The input's column, the labels', and whether the input names images: as given, else by name, else by content.
 
-def label_spelling(label: str) -> str:
-    """A label without stray spaces or a number's zero decimals. What marks a missing value gives nothing."""
-    label = " ".join(label.split())
-    return "" if _MISSING.fullmatch(label) else re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", label)
+        `are_pictures` tells whether cells without an ending name image files.
+        """
+        text, image = self._by_name("text", options.text_column), None
+        labels = self._given_labels(options.label_column)
+        if options.image_column:
+            text = image = self._by_name("image", options.image_column)
+        if text in labels:
+            if (options.text_column or options.image_column) and options.label_column:
+                flag = "--image-column" if options.image_column else "--text-column"
+                raise ValueError(f"{flag} and --label-column are both column {labels[0] + 1} of {self.path}")
+            text, labels = (text, []) if options.text_column or options.image_column else (None, labels)
+        values = {
+            column: {self.key_of(cell) for cell in cells} - {""}
+            for column, cells in self._cells.items()
+            if any(cells) and column not in (text, *labels) and not self._is_id(column)
+        }
+        labels = labels or self._label_among(values, text is None, labelled)
+        if self.version > 1 and not (options.text_column or options.image_column):
+            image = self._image_column(text, labels, are_pictures)
+        if image is None and text is None:
+            text = self._text_among([column for column in values if column not in labels], values, labelled)
+        chosen = text if image is None else image
+        assert chosen is not None
+        return chosen, [label for label in labels if label != chosen], image is not None
 
+    def title(self, column: int) -> str:
+        return f"{column + 1}{f' ({self.names[column]!r})' if self.names and self.names[column] else ''}"
 
-def read_columns(
-    path: Path,
-    options: TableOptions,
-    classes: Collection[str],
-    notes: list[str],
-    *,
-    labelled: bool = True,
-    usual: str | None = None,
-) -> list[Row]:
-    """Rows of (text, label), or without `labelled` of (text,).
+    @cached_property
+    def _cells(self) -> dict[int, tuple[str, ...]]:
+        return dict(enumerate(zip(*(row.cells for row in self.rows), strict=True)))
 
-    `classes` are the labels already known, if any, and `usual` is a name that the text's column may have.
-    """
-    rows = read_rows(path, options.separator, labelled=labelled)
-    known = {label_key(name) for name in classes}
-    given = {"text": options.text_column, "label": options.label_column}
-    top = _named_header(rows, [name for name in (*given.values(), usual) if name]) if options.header != "no" else None
-    if top is None and options.header == "yes":
-        top = 0
-    names = [] if top is None else [_name(cell) for cell in rows[top].cells]
-    if usual and not usual.isdecimal() and _name(usual) in names:
-        given["text"] = given["text"] or usual
-    body = rows if top is None else [row for row in rows[top + 1 :] if row.cells != rows[top].cells]
-    if not body:
-        raise ValueError(f"{path} has a header but no rows")
-    text, label = _choose(path, body, names, given, known, labelled)
-    if top is None and options.header is None and label is not None:
-        top = _unnamed_header(path, body, label, known)
-        body = body if top is None else body[top + 1 :]
-    wanted = [text, label] if labelled and label is not None else [text]
-    roles = " and ".join(f"the {role} from column {column + 1}" for role, column in zip(given, wanted, strict=False))
-    notes.append(f"Reading {roles} of {path}, from line {body[0].line}.")
-    return [Row(row.line, [row.cells[column] for column in wanted]) for row in body]
+    def _is_id(self, column: int) -> bool:
+        return bool(self.names) and self.names[column] in ("", *NAMES["id"])
 
+    def _sample(self, column: int) -> list[str]:
+        return [cell for cell in self._cells[column][:: 1 + len(self.rows) // _SAMPLED] if cell]
 
-def _name(cell: str) -> str:
-    return " ".join(cell.casefold().replace("_", " ").split())
+    def _mostly(self, column: int, test: Callable[[str], object], share: float = 0.8) -> bool:
+        return sum(bool(test(cell)) for cell in self._sample(column)) > share * len(self._sample(column))
 
+    def _given_labels(self, given: str | None) -> list[int]:
+        whole = given is None or name_of(given) in self.names
+        found = [self._by_name("label", part) for part in ([given] if whole else str(given).split(","))]
+        return [column for column in dict.fromkeys(found) if column is not None]
 
-def _named_header(rows: Sequence[Row], given: Sequence[str]) -> int | None:
-    """The row near the top with the most usual or given names of columns, above the first with a column's value."""
-    usual = {name + plural for names in _NAMES.values() for name in names for plural in ("", "s")}
-    usual |= {_name(name) for name in given if not name.isdecimal()}
-    best, most = None, 1
-    for place, row in enumerate(rows[:_TOP_ROWS]):
-        filled = [cell for cell in row.cells if cell]
-        if len(filled) > 1 and filled == [str(number) for number in range(len(filled))]:  # pandas' own names
-            return place
-        others = (other.cells for other in rows if other.cells != row.cells)
-        if any(cell and cell == value for cells in others for cell, value in zip(row.cells, cells, strict=True)):
-            break
-        named = sum(_name(cell) in usual for cell in filled)
-        if named >= most and all(len(cell.split()) <= 6 for cell in filled):
-            best, most = place, named
-    return best
-
-
-def _unnamed_header(path: Path, rows: Sequence[Row], label: int, known: Collection[str]) -> int | None:
-    """The last of the leading rows whose label never comes again, if that shows it to be a header."""
-    labels = [label_key(row.cells[label]) for row in rows]
-    counts = Counter(labels)
-    lead = list(takewhile(lambda key: key and counts[key] == 1 and key not in known, labels[:_TOP_ROWS]))
-    words = list(takewhile(lambda key: not _NUMBER.fullmatch(key), lead))
-    rest = set(labels[len(words) :]) - {""}
-    if not words:
-        return None
-    short = all(len(cell.split()) <= 3 for cell in rows[len(words) - 1].cells)
-    common = all(counts[key] > 1 or key in known for key in rest)
-    numbers = rest and all(map(_NUMBER.fullmatch, rest))
-    if short and (numbers or (rest and common and len(words) <= 2)):
-        return len(words) - 1
-    if not short and not numbers and len(words) == 1:
-        return None
-    raise ValueError(
-        f"{path}, line {rows[0].line}: the label {rows[0].cells[label][:40]!r} comes only once, so this may be a "
-        "header; say with --header yes or --header no"
-    )
-
-
-def _choose(
-    path: Path, rows: Sequence[Row], names: list[str], given: dict[str, str | None], known: set[str], labelled: bool
-) -> tuple[int, int | None]:
-    """The columns of the text and of the label: as given, else by their names, else by what they hold."""
-    columns = dict(enumerate(zip(*(row.cells for row in rows), strict=True)))
-    text, label = (_by_name(path, role, given[role], names, len(columns)) for role in ("text", "label"))
-    if text is not None and text == label:
-        if given["text"] and given["label"]:
-            raise ValueError(f"--text-column and --label-column are both column {text + 1} of {path}")
-        text, label = (text, None) if given["text"] else (None, label)
-    values = {
-        column: {label_key(cell) for cell in cells} - {""}
-        for column, cells in columns.items()
-        if any(cells) and column not in (text, label) and not (names and names[column] in ("", *_NAMES["id"]))
-    }
-    prose = [c for c in values if not all(map(_NUMBER.fullmatch, values[c]))]
-    if label is None:
-        few = [c for c in values if 2 * len(values[c]) <= len(rows)]
-        few = few or list(values if len(rows) <= _FEW_ROWS and len(values) <= 2 else ())
+    def _label_among(self, values: dict[int, set[str]], text_too: bool, labelled: bool) -> list[int]:
+        """With `text_too`, the input is among the candidates."""
+        rows, known = len(self.rows), set(self.known)
+        few = [c for c in values if 2 * len(values[c]) <= rows]
+        if self.version > 1:
+            numeric = [c for c in values if self._mostly(c, is_number) and c not in few]
+            named = [c for c in numeric if self.names and self.names[c].split()[-1].removesuffix("s") in QUANTITIES]
+            lists = [c for c in values if self._mostly(c, is_list) or self._mostly(c, lambda cell: "|" in cell, 0.3)]
+            measured = [c for c in numeric if len(values) - text_too == 1 or not self._mostly(c, str.isdecimal)]
+            few = sorted({*few, *named}) or [c for c in measured if not self._counts_rows(c)] or lists
+        few = few or list(values if rows <= _FEW_ROWS and len(values) <= 2 else ())
         found = [c for c in values if 2 * len(values[c] & known) >= len(values[c])] or (few if labelled else [])
         found = [c for c in found if len(values[c]) > 1] or found
-        if len(found) == 2 == len(values) and text is None:  # repeated texts look like labels too
+        if len(found) == 2 == len(values) and text_too:  # repeated texts look like labels too
             found = [min(found, key=lambda c: (len(values[c]), sum(map(len, values[c]))))]
-        if labelled and (not found or (len(values) == 1 and text is None)):
-            raise NoLabelsError(f"{path} has no column of repeated labels; if it has one, give its --label-column")
-        label = _only(path, "label", found, names) if labelled else next(iter(found), None)
-    if text is None:
-        found = [c for c in prose if c != label] or [c for c in values if c != label or not labelled]
-        spaced = [c for c in found if 2 * sum(" " in cell for cell in columns[c]) > len(rows)]
-        text = _only(path, "text", spaced or found, names)
-    return text, None if label == text else label
+        if labelled and (not found or (len(values) == 1 and text_too and not any(map(self._is_id, self._cells)))):
+            raise NoLabelsError(
+                f"{self.path} has no column of repeated labels or of numbers; if it has one, give its --label-column. "
+                "Translation is not offered, and --task language reads the file as plain text"
+            )
+        return [self._only("label", found)] if labelled else found[:1]
+
+    def _counts_rows(self, column: int) -> bool:
+        cells = [int(cell) for cell in self._cells[column][1:] if cell.isdecimal()]
+        return len(cells) >= len(self.rows) - 1 and cells == sorted(set(cells))
+
+    def _image_column(
+        self, text: int | None, labels: list[int], are_pictures: Callable[[Sequence[str]], bool]
+    ) -> int | None:
+        """A table that has prose as well is read for that."""
+        files = [c for c in self._cells if self._mostly(c, _names_picture)]
+        if files and set(files) & set(labels):
+            raise ValueError(f"the labels in {self.path} are image files, and segmentation is not offered")
+        rest = [c for c in self._cells if c not in (*files, *labels)]
+        if text in rest or any(self._mostly(c, lambda cell: len(cell.split()) > 2, 0.5) for c in rest):
+            return None
+        files = files or [
+            c for c in rest if are_pictures(self._sample(c)) and len({*self._cells[c]}) > len(self.rows) / 2
+        ]
+        return self._only("image", files) if files else None
+
+    def _text_among(self, rest: list[int], values: dict[int, set[str]], labelled: bool) -> int:
+        found = [c for c in rest if not all(map(NUMBER.fullmatch, values[c]))]
+        if self.version > 1 and labelled:
+            self._require_text(rest)
+        found = found or (rest if labelled else list(values))
+        spaced = [c for c in found if 2 * sum(" " in cell for cell in self._cells[c]) > len(self.rows)]
+        return self._only("text", spaced or found)
+
+    def _require_text(self, columns: list[int]) -> None:
+        """Raises unless one of these columns could be the input."""
+        kinds = {c: next((kind for kind, test in _NOT_TEXT.items() if self._mostly(c, test)), None) for c in columns}
+        for c in columns:
+            if not kinds[c] and "numbers" in kinds.values() and 5 * len({*self._cells[c]}) <= len(self.rows):
+                kinds[c] = None if self._mostly(c, lambda cell: len(cell.split()) > 2, 0.5) else "categories"
+        if None not in kinds.values():
+            held = some([f"column {self.title(c)} holds {kind}" for c, kind in kinds.items()]) or "it has only ids"
+            raise ValueError(
+                f"{self.path} has no column of texts or of image files: {held}. Save measurements as a .npz of "
+                "(examples, steps, channels) and give --layout NTC; or name a --text-column or an --image-column"
+            )
+
+    def _by_name(self, role: str, given: str | None) -> int | None:
+        names, width = self.names, len(self._cells)
+        if given is None:
+            found = [c for c, name in enumerate(names) if name.removesuffix("s") in NAMES[role] or name in NAMES[role]]
+            first = [c for c in found if names[c].removesuffix("s") == NAMES[role][0]]
+            if self.version > 1 and not first and {"x", "y"} <= {*names} and found == [names.index("y")]:
+                found += [names.index("x")] * self._mostly(names.index("x"), is_number)  # a position
+            return self._only(role, sorted(first or found)) if found else None
+        if name_of(given) in names and not given.isdecimal():
+            return names.index(name_of(given))
+        if given.strip().isdecimal() and 1 <= int(given) <= width:
+            return int(given) - 1
+        choices = f"one of {some([repr(name) for name in names], 10)}, or " if names else ""
+        raise ValueError(
+            f"{self.path} has no column {given!r} for --{role}-column; expected {choices}a number from 1 to {width}"
+        )
+
+    def _only(self, role: str, found: Sequence[int]) -> int:
+        if len(found) == 1:
+            return found[0]
+        if role == "label" and self.version > 1 and not any(map(self._is_id, self._cells)):
+            self._require_text([*self._cells])  # a table of measurements has many candidates too
+        choices = " or ".join(map(self.title, found[:5]))
+        problem = f"the {role} could be in column {choices}" if found else f"no column holds {role}"
+        several = f", or for several, {','.join(str(c + 1) for c in found)}" * (role == "label")
+        raise ValueError(f"in {self.path}, {problem}; say which with --{role}-column{several}")
 
 
-def _by_name(path: Path, role: str, given: str | None, names: list[str], width: int) -> int | None:
-    if given is None:
-        found = [c for c, name in enumerate(names) if name.removesuffix("s") in _NAMES[role] or name in _NAMES[role]]
-        first = [c for c in found if names[c].removesuffix("s") == _NAMES[role][0]]
-        return _only(path, role, first or found, names) if found else None
-    if _name(given) in names and not given.isdecimal():
-        return names.index(_name(given))
-    if given.isdecimal() and 1 <= int(given) <= width:
-        return int(given) - 1
-    choices = f"one of {some([repr(name) for name in names], 10)}, or " if names else ""
-    raise ValueError(
-        f"{path} has no column {given!r} for --{role}-column; expected {choices}a number from 1 to {width}"
-    )
-
-
-def _only(path: Path, role: str, found: Sequence[int], names: list[str]) -> int:
-    if len(found) == 1:
-        return found[0]
-    choices = " or ".join(f"{c + 1}{f' ({names[c]!r})' if names else ''}" for c in found[:5])
-    problem = f"the {role} could be in column {choices}" if found else f"no column holds {role}"
-    raise ValueError(f"in {path}, {problem}; say which with --{role}-column")
+def _names_picture(cell: str) -> bool:
+    return ending(cell) in IMAGE_ENDINGS and "://" not in cell

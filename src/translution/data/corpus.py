@@ -5,28 +5,29 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from translution.data.files import UNSPLIT, cached, ending, listing, some, splits_of, walk
+from translution.data.cache import cached, file_digest
+from translution.data.files import UNSPLIT, Reading, ending, listing, splits_of, walk
 from translution.data.mapped import MappedArray
 from translution.data.text import Span
 from translution.data.tokenizers import Tokenizer
+from translution.report.text import some
 
 TEXT_ENDINGS = frozenset({".txt", ".text", ".md", ".rst", ".tokens", ".raw"})
 
 _PIECE = 2**15  # characters
-_PIECES_AT_ONCE = 16
 _SCANNED_IDS = 2**27  # of each .bin file; the rest are checked as they are read
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 # The last place where tokenizers start a new token anyway: before a lone space or line break.
 _LAST_GAP = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
 
 
-def read_texts(path: Path, tokenizer: Tokenizer, skip_bad: bool, notes: list[str]) -> dict[str, list[Span]]:
+def read_texts(path: Path, tokenizer: Tokenizer, reading: Reading) -> dict[str, list[Span]]:
+    notes = reading.notes
     if path.is_dir():
         names = list(walk(path))
         if ignored := [name for name in names if ending(name) not in TEXT_ENDINGS]:
@@ -34,11 +35,11 @@ def read_texts(path: Path, tokenizer: Tokenizer, skip_bad: bool, notes: list[str
         groups = by_split(path, [name for name in names if ending(name) in TEXT_ENDINGS], notes)
     else:
         groups = {UNSPLIT: [path]}
-    if skip_bad:
+    if reading.skip_bad:
         groups = {split: kept for split, files in groups.items() if (kept := _readable(files, notes))}
     if not groups:
         raise ValueError(f"{path} has no readable text file ({', '.join(sorted(TEXT_ENDINGS))})")
-    return {split: [_tokenise(files, tokenizer)] for split, files in groups.items()}
+    return {split: [_tokenise(files, tokenizer, reading.version)] for split, files in groups.items()}
 
 
 def read_bins(path: Path, tokenizer: Tokenizer, notes: list[str]) -> dict[str, list[Span]]:
@@ -106,25 +107,25 @@ def _readable(files: Sequence[Path], notes: list[str]) -> list[Path]:
     return kept
 
 
-def _tokenise(files: Sequence[Path], tokenizer: Tokenizer) -> Span:
-    key = hashlib.sha256(tokenizer.name.encode())
-    for path in files:
-        with path.open("rb") as file:
-            key.update(hashlib.file_digest(file, "sha256").digest())
+def _tokenise(files: Sequence[Path], tokenizer: Tokenizer, version: int) -> Span:
+    key = hashlib.sha256(repr((version, tokenizer.name, [*map(file_digest, files)])).encode())
+
+    def text_of(path: Path, joined: bool) -> Iterator[str]:
+        for piece in pieces(path):
+            yield piece
+        if joined and tokenizer.end is None and not piece.endswith("\n"):
+            yield "\n"
 
     def write(target: BinaryIO) -> None:
+        encode = tokenizer.encode_apart if version == 1 else tokenizer.encode_whole
         for index, path in enumerate(files):
-            text, last = pieces(path), ""
-            while batch := list(islice(text, _PIECES_AT_ONCE)):
-                try:
-                    target.write(tokenizer.encode_pieces(batch).tobytes())
-                except ValueError as error:
-                    raise ValueError(f"{path}: {error}") from error
-                last = batch[-1]
-            if index + 1 < len(files) and tokenizer.end is not None:
+            joined = index + 1 < len(files)
+            try:
+                target.writelines(ids.tobytes() for ids in encode(text_of(path, joined)))
+            except ValueError as error:
+                raise ValueError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from error
+            if joined and tokenizer.end is not None:
                 target.write(np.array(tokenizer.end, tokenizer.dtype).tobytes())
-            elif index + 1 < len(files) and not last.endswith("\n"):
-                target.write(tokenizer.encode_pieces(["\n"]).tobytes())
 
     stored = cached(key.hexdigest(), write)
     count = stored.stat().st_size // tokenizer.dtype.itemsize

@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +13,13 @@ from typing import Any, NamedTuple
 from translution.data.corpus import pieces
 from translution.data.options import SEPARATORS
 
-TABLE_ENDINGS = frozenset({".csv", ".tsv", ".tab"})
+DELIMITED_ENDINGS = frozenset({".csv", ".tsv", ".tab"})
 MAX_TABLE_BYTES = 2**31
 
 _SAMPLED_ROWS = 500
 _NO_MARK = "\0"  # which no text holds
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)
+_R_HEADER = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as write.table writes it by default
 
 
 class Row(NamedTuple):
@@ -31,15 +33,25 @@ def read_lines(path: Path) -> list[str]:
     return io.StringIO("".join(pieces(path))).readlines()
 
 
-def read_rows(path: Path, separator: str | None, *, labelled: bool) -> list[Row]:
-    """The rows below any title lines, without empty ones, all of one width. Without `labelled` that may be 1."""
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """The csv module has one limit for the whole process."""
+    before = csv.field_size_limit(MAX_TABLE_BYTES - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+@_long_cells()
+def read_rows(path: Path, separator: str | None, version: int, *, labelled: bool) -> tuple[list[Row], list[Row]]:
+    """Any title lines, and the rows below them: none empty, and all of one width. Without `labelled` that may be 1."""
     lines = read_lines(path)
-    csv.field_size_limit(MAX_TABLE_BYTES - 1)
     mark = None if separator is None else (SEPARATORS | {"none": _NO_MARK}).get(separator, separator)
     if hint := _EXCEL_HINT.fullmatch(lines[0]):
         mark, lines[0] = mark or hint[1], "\n"
-    mark = mark or _find_separator(path, lines, labelled)
-    rows = _parse(path, lines, mark)
+    mark = mark or (" " if _R_HEADER.fullmatch(lines[0]) else _find_separator(path, lines, labelled))
+    rows = every = _parse(path, lines, mark, version)
     width = _usual_width(rows)[0]
     if width > 1 and (labelled or any(_filled(row) > 1 for row in rows)):
         used = {column for row in rows for column, cell in enumerate(row.cells[:width]) if cell}
@@ -53,7 +65,7 @@ def read_rows(path: Path, separator: str | None, *, labelled: bool) -> list[Row]
                 f"{mark!r} in double quotes, or give the right --separator"
             )
         row.cells[:] = [*row.cells, *[""] * width][:width]
-    return rows
+    return every[: len(every) - len(rows)], rows
 
 
 def _filled(row: Row) -> int:
@@ -65,9 +77,9 @@ def _is_title(row: Row, used: set[int]) -> bool:
     return _filled(row) < 2 or (_filled(row) < len(used) / 2 and not any(row.cells[max(used) :]))
 
 
-def _rows(lines: Sequence[str], mark: str, *, quoted: bool = True, strict: bool = False) -> Iterator[Row]:
+def _rows(lines: Sequence[str], mark: str, *, quoted: bool = True, **dialect: Any) -> Iterator[Row]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader, line = csv.reader(lines, delimiter=mark, quoting=quoting, strict=strict, skipinitialspace=True), 1
+    reader, line = csv.reader(lines, delimiter=mark, quoting=quoting, skipinitialspace=True, **dialect), 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
@@ -83,13 +95,16 @@ def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
     return max(counts.items(), key=lambda item: (item[1], -item[0]), default=(1, 0))
 
 
-def _parse(path: Path, lines: Sequence[str], mark: str) -> list[Row]:
+def _parse(path: Path, lines: Sequence[str], mark: str, version: int) -> list[Row]:
     """Many TSV files quote nothing, so that a quotation mark in them is text. Such a file has one row a line."""
     fault, rows = None, []
     try:
         rows = list(_rows(lines, mark, strict=True))
     except csv.Error as error:
         fault = error
+    if fault and version > 1 and lines[0].startswith('"'):  # R quotes every text, and writes \" inside one
+        with suppress(csv.Error):
+            return list(_rows(lines, mark, strict=True, escapechar="\\"))
     if fault or (mark == "\t" and any("\n" in cell for row in rows for cell in row.cells)):
         bare = list(_rows(lines, mark, quoted=False))
         width, count = _usual_width(bare)

@@ -1,16 +1,14 @@
-"""Finding users' files, telling their splits by name, and writing files whole."""
+"""Finding users' files, and telling their splits by name."""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import BinaryIO
 
-from translution.atomic import replacing
-
-CACHE_VERSION = 1
+VERSION = 2  # of data.json, and of the rules by which files are read
 UNSPLIT = "all"  # the name of the one split of data that names none
 
 SPLIT_WORDS = {
@@ -25,6 +23,15 @@ _EXTRAS = {
     "demo": "mlxtend matplotlib",
 }
 _SYSTEM_FILES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What every reader is told. A run's files are always read by the rules of the `version` that it began under."""
+
+    version: int = VERSION
+    skip_bad: bool = False
+    notes: list[str] = field(default_factory=list)  # for the user: what was held out, skipped or ignored
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -75,27 +82,3 @@ def splits_of(names: Sequence[str]) -> list[str | None]:
     if None not in found and len(set(found)) > 1:
         return found
     return [split if len(name) == 1 else None for split, name in zip(found, words, strict=True)]
-
-
-def some(names: Sequence[object], shown: int = 3) -> str:
-    """A list short enough for a one-line message."""
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(map(str, names[:shown])) + more
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "translution")
-    return Path(os.environ.get("TRANSLUTION_CACHE") or default).expanduser()
-
-
-def cached(key: str, write: Callable[[BinaryIO], object]) -> Path:
-    """The cache's file for `key`, written first if it is not there. Processes may race: they write the same bytes."""
-    path = cache_folder() / f"v{CACHE_VERSION}" / key
-    if not path.exists():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as partial, partial.open("wb") as file:
-                write(file)
-        except OSError as error:
-            raise OSError(f"could not fill the cache {path.parent} (TRANSLUTION_CACHE moves it): {error}") from error
-    return path

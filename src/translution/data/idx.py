@@ -14,7 +14,8 @@ from typing import IO, cast
 import numpy as np
 
 from translution.atomic import replacing
-from translution.data.files import UNSPLIT, cache_folder, cached, listing, splits_of
+from translution.data.cache import cache_folder, cached
+from translution.data.files import UNSPLIT, listing, splits_of
 from translution.data.mapped import MappedArray, checked_size, unpack
 from translution.data.sources import Source, array_source
 

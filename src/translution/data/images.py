@@ -1,124 +1,155 @@
-"""Labelled images or volumes as examples for a classifier."""
+"""Labelled images or volumes as examples for a ViT."""
 
-import hashlib
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from translution.data.classes import class_ids, held_out, require_two
-from translution.data.description import Cut, ImageDescription
+from translution.data.description import ImageDescription
+from translution.data.files import Reading
 from translution.data.options import DataOptions
-from translution.data.pixels import check_range, conformed, decode_size, fitted, normalised
-from translution.data.sources import Source
+from translution.data.picture_files import PictureFiles
+from translution.data.pixels import centre_box, check_range, conformed, decode_size, fitted, normalised
+from translution.data.sources import SEQUENCES, ArraySource, Source
+from translution.data.split import SourceSplit, spread
+from translution.mixers.spec import format_value
+from translution.tasks.base import LabelledTask
 
 _LARGEST_DEFAULT = 224
 _SAMPLED = 128
+_LEAST_KEPT = 0.25  # of an example, by the default crop
+
+Size = tuple[int, ...]
 
 
-class ImageSplit:
-    def __init__(self, source: Source, description: ImageDescription, members: np.ndarray | None = None) -> None:
-        """Takes the examples `members` of a source, or all. Class ids are the description's, whatever it lacks."""
-        ids = class_ids(source.name, source.classes, description.classes)
-        self.source, self.description, self.name = source, description, source.name
-        self.members = np.arange(len(source.labels)) if members is None else members
-        self.labels = ids[source.labels[self.members]]
-
-    def __len__(self) -> int:
-        return len(self.members)
+class ImageSplit(SourceSplit):
+    description: ImageDescription
 
     def size(self) -> str:
         return f"{len(self):,} {'images' if len(self.description.image_size) == 2 else 'volumes'}"
 
-    def digest(self) -> str:
-        return hashlib.sha256(self.source.digest().encode() + self.members.astype("<i8").tobytes()).hexdigest()[:16]
-
     def read(self, index: int) -> np.ndarray:
         """One example at its own size, with the description's channels."""
-        example = self.source.read(int(self.members[index]), decode_size(self.description))
+        example = self.source.read(int(self.members[index]), decode_size(self.description), self.description.deep)
         return conformed(self.name, example, self.description)
 
-    def examples(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Inputs (examples, channels, *image_size) and class ids (examples,), the same at every call."""
-        rows = np.array(indices, np.int64)
-        places = self._places[rows] if self.description.canvas == "dynamic" else None
-        examples = [fitted(self.read(row), self.description) for row in rows]
-        return normalised(examples, self.description, places), torch.from_numpy(self.labels[rows])
-
-    @cached_property
-    def _places(self) -> np.ndarray:
-        # RandomState, here and in `held_out`, because NumPy promises never to change its stream.
-        return np.random.RandomState(0).random_sample((len(self), len(self.description.image_size)))
+    def inputs(self, rows: np.ndarray) -> Tensor:
+        """(examples, channels, *image_size)."""
+        moved = self.description.canvas == "dynamic"
+        places = _places(len(self), len(self.description.image_size))[rows] if moved else None
+        return normalised([fitted(self.read(row), self.description) for row in rows], self.description, places)
 
     def check(self) -> None:
         """Raises now if the examples are of another rank, depth or range than the description's."""
         if self.read(0).dtype != np.uint8:
-            peaks = [self.source.read(index).max(keepdims=True) for index in _spread(len(self))]
+            peaks = [self.source.read(index).max(keepdims=True) for index in spread(len(self), _SAMPLED)]
             check_range(self.name, peaks, self.description)
 
-    def cut(self, cut: Cut) -> tuple["ImageSplit", "ImageSplit"]:
-        chosen = held_out(self.name, self.labels, cut)
-        train, val = (ImageSplit(self.source, self.description, self.members[part]) for part in (~chosen, chosen))
-        return train, val
+
+@lru_cache(maxsize=4)
+def _places(count: int, axes: int) -> np.ndarray:
+    # RandomState, here and in `held_out`, because NumPy promises never to change its stream.
+    return np.random.RandomState(0).random_sample((count, axes))
 
 
-def describe_images(source: Source, options: DataOptions) -> ImageDescription:
+def describe_images(source: Source, task: LabelledTask, options: DataOptions, reading: Reading) -> ImageDescription:
     """Settles what the options leave open, from a sample of the training examples."""
-    require_two(source.name, source.classes)
-    sample = _spread(len(source.labels))
-    shapes, peak = [], 0.0
+    name, sample = source.labels.name, spread(len(source.labels), _SAMPLED)
+    deep = source.deep if isinstance(source, PictureFiles) else []
+    sample += sorted({deep[index] for index in spread(len(deep), _SAMPLED)} - {*sample})
+    shapes, peaks = [], []
     for index in sample:
         example = source.read(index, 2 * _LARGEST_DEFAULT)
         shapes.append(example.shape)
-        peak = max(peak, 255 if example.dtype == np.uint8 else float(np.abs(example.astype(np.float32)).max()))
-    own = _own_size([shape[:-1] for shape in shapes])
+        peaks += [] if example.dtype == np.uint8 else [float(np.abs(example.astype(np.float32)).max())]
+    peak = max(peaks, default=255)
+    white = 1.0 if 0.1 < peak <= 1 or peak == 0 else 255.0 if 128 <= peak <= 255 else _rounded(peak)
+    sizes = [shape[:-1] for shape in shapes]
+    own = _own_size(sizes)
+    if reading.version > 1 and options.image_size is None and _kept(sizes, own) < _LEAST_KEPT:
+        own = _uncropped(source, sizes, options)
     size = options.image_size or tuple(3 * side if options.canvas else side for side in own)
     if len(size) not in (1, len(own)):
-        raise ValueError(f"image_size {size} has {len(size)} axes, but the examples in {source.name} have {len(own)}")
+        raise ValueError(f"image_size {size} has {len(size)} axes, but the examples in {name} have {len(own)}")
     size = size * len(own) if len(size) == 1 else size
     channels = options.channels or max(shape[-1] for shape in shapes)
     description = ImageDescription(
-        classes=source.classes,
+        version=reading.version,
+        task=task,
         image_size=size,
         object_size=own if options.canvas else size,
         channels=channels,
         mean=(0.0,) * channels,
         std=(1.0,) * channels,
-        white=1.0 if 0.1 < peak <= 1 or peak == 0 else 255.0 if 128 <= peak <= 255 else _rounded(peak),
+        white=white,
+        deep=reading.version > 1 and (bool(deep) or white not in (1, 255)),
         canvas=options.canvas,
         center_crop=options.center_crop,
         layout=options.layout,
+        table=options.table(),
         skip_bad=options.skip_bad,
     )
-    if options.canvas:  # black stays 0
-        return description
-    split, moments = ImageSplit(source, description), np.zeros((2, channels))
+    _tell_losses(shapes, description, reading.notes)
+    return description if options.canvas else _standardised(ImageSplit(source, description), sample)  # black stays 0
+
+
+def _standardised(split: ImageSplit, sample: Sequence[int]) -> ImageDescription:
+    description = split.description
+    moments = np.zeros((2, description.channels))
     for index in sample:
-        values = split.examples([index])[0].numpy().reshape(channels, -1).astype(np.float64)
+        values = split.examples([index])[0].numpy().reshape(description.channels, -1).astype(np.float64)
         moments += np.stack([values.mean(1), np.square(values).mean(1)]) / len(sample)
     std = np.sqrt((moments[1] - moments[0] ** 2).clip(0))
+    digits = 7 if description.deep else 4  # its values may vary by a small part of their mean
     return replace(
         description,
-        mean=tuple(map(_rounded, moments[0])),
+        mean=tuple(_rounded(value, digits) for value in moments[0]),
         std=tuple(_rounded(value) if value > 1e-6 else 1.0 for value in std),
     )
 
 
-def _own_size(sizes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def _own_size(sizes: Sequence[Size]) -> Size:
     if len(set(sizes)) == 1 and (len(sizes[0]) == 3 or max(sizes[0]) <= _LARGEST_DEFAULT):
         return sizes[0]
     side = statistics.median(min(size) for size in sizes)
     return (min(_LARGEST_DEFAULT, 16 * max(1, round(side / 16))),) * 2
 
 
-def _spread(count: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, _SAMPLED)).round().astype(int).tolist()
+def _kept(sizes: Sequence[Size], target: Size, fraction: float = 1.0) -> float:
+    """The share of a typical example that lies in its centre crop."""
+    boxes = (centre_box(size, target, fraction) for size in sizes)
+    areas = (math.prod(edge.stop - edge.start for edge in box) for box in boxes)
+    return statistics.median(area / math.prod(size) for area, size in zip(areas, sizes, strict=True))
 
 
-def _rounded(value: float) -> float:
-    """Four digits, so that machines which sum in another order agree on a description."""
-    return float(f"{value:.4g}")
+def _uncropped(source: Source, sizes: Sequence[Size], options: DataOptions) -> Size:
+    """A size with the proportions of long, narrow examples, once `--layout` has said that they are images."""
+    typical = sorted(sizes, key=lambda size: size[0] / size[1])[len(sizes) // 2]
+    scale = min(1, _LARGEST_DEFAULT / math.sqrt(math.prod(typical)))
+    size = tuple(max(1, round(side * scale)) for side in typical)
+    if options.layout is not None:
+        return size
+    loss = f"a square crop would keep {_kept(sizes, (1, 1)):.0%} of each example in {source.labels.name}"
+    if isinstance(source, ArraySource):
+        advice = f"{SEQUENCES}; for" if source.layout == "NHW" else "for"
+        raise ValueError(f"{loss}, of shape {source.array.shape}; {advice} whole images give --layout {source.layout}")
+    raise ValueError(f"{loss}; keep them whole with --image-size {format_value(size)}, or give a square one")
+
+
+def _tell_losses(shapes: Sequence[Size], description: ImageDescription, notes: list[str]) -> None:
+    sizes, target = [shape[:-1] for shape in shapes], description.object_size
+    if (kept := _kept(sizes, target, description.center_crop)) < 0.99:
+        notes.append(f"Cropping each example to its centre, which keeps {kept:.0%} of a typical one.")
+    if any(size != target for size in sizes):
+        notes.append(f"Resizing each example to {format_value(target)}.")
+    if description.channels < max(shape[-1] for shape in shapes):
+        notes.append("Reading colour as grey.")
+
+
+def _rounded(value: float, digits: int = 4) -> float:
+    """Few digits, so that machines which sum in another order agree on a description."""
+    return float(f"{value:.{digits}g}")

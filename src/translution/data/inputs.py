@@ -1,4 +1,4 @@
-"""Unlabelled files as inputs for a trained classifier."""
+"""Unlabelled files as inputs for a trained ViT."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,31 +8,53 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from translution.data.description import ImageDescription
+from translution.data.description import ImageDescription, SequenceDescription
 from translution.data.files import ending
 from translution.data.mapped import MappedArray
 from translution.data.npz import read_array
 from translution.data.pictures import read_picture
 from translution.data.pixels import check_range, conformed, decode_size, fitted, normalised
+from translution.data.sequences import standardised
 from translution.data.sources import channels_last, layout_of
 
+ARRAY_ENDINGS = (".npy", ".npz")
 
-def read_inputs(path: str | Path, description: ImageDescription) -> Tensor:
+
+def read_inputs(path: str | Path, description: ImageDescription | SequenceDescription) -> Tensor:
     """(examples, channels, *image_size) from an image file, or from a .npy or .npz file of one example or many."""
     return torch.cat(list(input_batches(path, description)))
 
 
-def input_batches(path: str | Path, description: ImageDescription, batch_size: int = 64) -> Iterator[Tensor]:
+def input_batches(
+    path: str | Path, description: ImageDescription | SequenceDescription, batch_size: int = 64
+) -> Iterator[Tensor]:
     """What `read_inputs` returns, a batch at a time."""
     name = str(path)
-    if ending(path) not in (".npy", ".npz"):
-        yield _prepared(name, [read_picture(path, decode_size(description))], description)
+    if isinstance(description, SequenceDescription):
+        yield from _sequences(Path(path), description, batch_size)
+        return
+    if ending(path) not in ARRAY_ENDINGS:
+        picture = read_picture(path, decode_size(description), deep=description.deep, version=description.version)
+        check_range(name, [picture], description)
+        yield _prepared(name, [picture], description)
         return
     array, layout = _stacked(name, read_array(Path(path)), description)
     for start in range(0, len(array), batch_size):
         examples = [channels_last(name, row, layout) for row in array.rows(start, min(start + batch_size, len(array)))]
         check_range(name, examples, description)
         yield _prepared(name, examples, description)
+
+
+def _sequences(path: Path, description: SequenceDescription, batch_size: int) -> Iterator[Tensor]:
+    if ending(path) not in ARRAY_ENDINGS:
+        raise ValueError(f"{path} is not a .npy or .npz file, and the run reads sequences")
+    array, layout = read_array(path), str(description.layout)
+    if len(array.shape) == len(layout) - 1:
+        array = replace(array, shape=(1, *array.shape))
+    layout_of(str(path), array, layout)
+    for start in range(0, len(array), batch_size):
+        rows = enumerate(array.rows(start, min(start + batch_size, len(array))), start)
+        yield standardised([(f"example {n} of {path}", channels_last("", row, layout)) for n, row in rows], description)
 
 
 def _stacked(name: str, array: MappedArray, description: ImageDescription) -> tuple[MappedArray, str]:

@@ -11,30 +11,35 @@ from translution.data.description import (
     ImageDescription,
     LabelledDescription,
     MaskedDescription,
+    SequenceDescription,
     TextDescription,
 )
-from translution.data.files import SPLIT_WORDS, UNSPLIT
+from translution.data.files import SPLIT_WORDS, UNSPLIT, VERSION, Reading, ending
 from translution.data.folders import read_folders
 from translution.data.idx import read_idx_files
 from translution.data.images import ImageSplit, describe_images
-from translution.data.labelled import LabelledSplit, Table, classes_of, read_tables
+from translution.data.labelled import TableSplit
 from translution.data.npz import read_npz
-from translution.data.options import Canvas, DataOptions, TableOptions
+from translution.data.options import SEQUENCE_LAYOUTS, Canvas, DataOptions, TableOptions
 from translution.data.recognise import Format, recognise
-from translution.data.sources import Source
+from translution.data.sequences import SequenceSplit, describe_sequences
+from translution.data.split import LabelledSplit
+from translution.data.tables import TABLE_ENDINGS, read_tables
 from translution.data.text import TextSplit
 from translution.data.tokenizers import GPT2, Tokenizer, character_tokenizer, open_tokenizer
+from translution.tasks.base import LabelledTask
+from translution.tasks.choose import is_unlabelled, suggested_task
 
-Split = ImageSplit | TextSplit | LabelledSplit
+Split = TextSplit | LabelledSplit
 
 _DEFAULTS = DataOptions()
 _OTHER_DATA = "is not the data that the run's validation split was cut from"
 _ONLY_FOR = {
-    **dict.fromkeys(("image_size", "channels", "canvas", "center_crop", "layout"), ("images",)),
+    **dict.fromkeys(("canvas", "center_crop"), ("images",)),
+    **dict.fromkeys(("image_size", "channels", "layout"), ("images", "sequences")),
     **dict.fromkeys(("tokenizer", "context"), ("text", "masked", "labelled")),
-    **dict.fromkeys(vars(TableOptions()), ("labelled",)),
 }
-HOLDS = {"images": "images", "text": "text", "masked": "text", "labelled": "labelled texts"}  # by kind, for messages
+HOLDS = {"images": "images", "sequences": "sequences", "text": "text", "masked": "text", "labelled": "labelled texts"}
 
 
 @dataclass(frozen=True)
@@ -53,67 +58,80 @@ class Data:
             return next(iter(self.splits.values()))
         raise ValueError(f"{self.path} has no split {name!r}; it has {', '.join(self.splits)}")
 
+    def described(self, description: Description) -> "Data":
+        """Gives the splits another description of the same kind and task."""
+        for split in self.splits.values():
+            split.description = description  # type: ignore[assignment]
+        return replace(self, description=description)
+
     @property
     def fingerprint(self) -> dict[str, str]:
         """Each split's size and a hash of its contents, which moving or copying the files does not change."""
         return {name: f"{split.size()}, {split.digest()}" for name, split in self.splits.items()}
 
 
-def open_data(path: str | Path, options: DataOptions = _DEFAULTS, *, kind: str | None = None) -> Data:
+def open_data(
+    path: str | Path, options: DataOptions = _DEFAULTS, *, kind: str | None = None, version: int = VERSION
+) -> Data:
     """Opens data to train on, with "train" and "val" among its splits.
 
-    `kind` demands "images", "text", or "masked" for whichever an encoder reads: plain text, or labelled texts.
+    `kind` demands "images" for whatever a ViT reads, "text", or "masked" for whatever an encoder reads.
     """
-    form, path = recognise(path, kind)
-    if form == "text" and path.is_file() and kind in (None, "masked") and options.table() != TableOptions():
+    reading, tabular = Reading(version, options.skip_bad), options.table() != TableOptions()
+    wanted = "text" if options.task == "language" else "labelled" if tabular and kind != "text" else kind
+    form, path = recognise(path, wanted if version > 1 else kind, version)
+    if form == "text" and path.is_file() and wanted != "text" and (tabular or options.task):
         form = "table"  # as a spreadsheet saves tab-separated text
-    kind = _kind_of(form, path, "labelled" if (form, kind) == ("table", "masked") else kind)
-    for name, kinds in _ONLY_FOR.items():
-        if kind not in kinds and getattr(options, name) != getattr(_DEFAULTS, name):
-            raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}, which holds {HOLDS[kind]}")
-    notes: list[str] = []
     description: Description
-    if kind == "images":
-        sources = _sources(form, path, options.layout, options.skip_bad, notes)
-        description = describe_images(sources[_training_name(path, list(sources))], options)
-        splits = _image_splits(sources, description)
+    if form in ("text", "bin"):
+        kind = _checked_kind(path, "text", kind, options, tabular=False)
+        if ending(path) in TABLE_ENDINGS:
+            reading.notes.append(f"Reading {path} as plain text, separators and labels included.")
+        common = _text_fields(form, path, options, reading)
+        description = (MaskedDescription if kind == "masked" else TextDescription)(**common)
+        splits = _text_splits(form, path, description, reading)
     else:
-        tokenizer = _tokenizer(form, path, options.tokenizer, notes)
-        common: dict[str, Any] = {"tokenizer": tokenizer, "context": options.context, "skip_bad": options.skip_bad}
-        if kind == "labelled":
-            tables = read_tables(path, options.table(), (), options.skip_bad, notes)
-            classes = classes_of(tables[_training_name(path, list(tables))], notes)
-            description = LabelledDescription(classes=classes, table=options.table(), **common)
-            splits = _labelled_splits(tables, description, notes)
+        asked = "classification" if version == 1 else None if options.task == "language" else options.task
+        found, parts, task = _labelled(form, path, options.table(), options.layout, reading, None, asked)
+        _checked_kind(path, found, "labelled" if kind == "masked" else kind, options, tabular=form == "table")
+        train = parts[_training_name(path, list(parts))]
+        if found == "labelled":
+            common = _text_fields(form, path, options, reading)
+            description = LabelledDescription(task=task, table=options.table(), **common)
+        elif found == "sequences":
+            description = describe_sequences(parts, train, task, options)
         else:
-            description = (MaskedDescription if kind == "masked" else TextDescription)(**common)
-            splits = _text_splits(form, path, description, notes)
-    train = splits.pop(_training_name(path, list(splits)))
-    cut = Cut(fraction=options.val_fraction, seed=options.split_seed, digest="" if "val" in splits else train.digest())
-    return _with_validation(path, replace(description, cut=cut), {"train": train, **splits}, notes)
+            description = describe_images(train, task, options, reading)
+        splits = _labelled_splits(parts, description, reading)
+    uncut = splits.pop(_training_name(path, list(splits)))
+    cut = Cut(fraction=options.val_fraction, seed=options.split_seed, digest="" if "val" in splits else uncut.digest())
+    return _with_validation(path, replace(description, cut=cut), {"train": uncut, **splits}, reading.notes)
 
 
 def reopen_data(
     path: str | Path, description: Description, *, canvas: Canvas | None = None, skip_bad: bool = False
 ) -> Data:
-    """Opens any data with a run's classes, preprocessing and tokenizer. The run's own data gets the run's cut."""
+    """Opens any data with a run's task, preprocessing and tokenizer. The run's own data gets the run's cut."""
     if canvas is not None:
         if not isinstance(description, ImageDescription) or description.canvas is None:
             raise ValueError(f"cannot use a {canvas} canvas: the run was trained without --canvas")
         description = replace(description, canvas=canvas)
     description = replace(description, skip_bad=skip_bad or description.skip_bad)
-    form, path = recognise(path, "text" if description.kind == "masked" else description.kind)
-    if form == "text" and path.is_file() and description.kind == "labelled":
+    reading, table = Reading(description.version, description.skip_bad), getattr(description, "table", TableOptions())
+    wanted = "labelled" if table != TableOptions() else "text" if description.kind == "masked" else description.kind
+    form, path = recognise(path, wanted, description.version)
+    if form == "text" and path.is_file() and wanted == "labelled":
         form = "table"
-    _kind_of(form, path, description.kind)
-    notes: list[str] = []
-    if isinstance(description, ImageDescription):
-        splits = _image_splits(_sources(form, path, description.layout, description.skip_bad, notes), description)
-    elif isinstance(description, LabelledDescription):
-        tables = read_tables(path, description.table, description.classes, description.skip_bad, notes)
-        splits = _labelled_splits(tables, description, notes)
+    notes, plain = reading.notes, form in ("text", "bin")
+    if plain or isinstance(description, TextDescription):
+        _require_kind(path, "text" if plain else "labelled" if form == "table" else "images", description.kind)
+    if isinstance(description, TextDescription):
+        splits = _text_splits(form, path, description, reading)
     else:
-        splits = _text_splits(form, path, description, notes)
+        layout = getattr(description, "layout", None)
+        found, parts, _ = _labelled(form, path, table, layout, reading, description.task, None)
+        _require_kind(path, found, description.kind)
+        splits = _labelled_splits(parts, description, reading)
     if UNSPLIT in splits and splits[UNSPLIT].digest() == description.cut.digest:
         splits = {"train": splits[UNSPLIT]}
     if "train" in splits:
@@ -125,11 +143,23 @@ def reopen_data(
     return Data(path, description, splits, notes)
 
 
-def _kind_of(form: Format, path: Path, wanted: str | None) -> str:
-    found = {"text": "text", "bin": "text", "table": "labelled"}.get(form, "images")
-    if wanted is not None and HOLDS[wanted] != HOLDS[found]:
+def _require_kind(path: Path, found: str, wanted: str) -> None:
+    if HOLDS[wanted] != HOLDS[found]:
         raise ValueError(f"{path} was taken for {HOLDS[found]}, but the model reads {HOLDS[wanted]}")
-    return wanted or found
+
+
+def _checked_kind(path: Path, found: str, wanted: str | None, options: DataOptions, *, tabular: bool) -> str:
+    """The kind of the data, if the model reads it and every option that was given applies to it."""
+    kind = found if wanted is None or (wanted, found) == ("images", "sequences") else wanted
+    _require_kind(path, found, kind)
+    applies = {name: kind in kinds for name, kinds in _ONLY_FOR.items()} | dict.fromkeys(vars(TableOptions()), tabular)
+    for name, fits in applies.items():
+        if not fits and getattr(options, name) != getattr(_DEFAULTS, name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}, which holds {HOLDS[kind]}")
+    if options.task is not None and (options.task == "language") != (found == "text"):
+        advice = "; labelled texts go in a CSV or JSONL file, and train an encoder" * (found == "text")
+        raise ValueError(f"--task {options.task} does not apply to {path}, which was taken for {HOLDS[kind]}{advice}")
+    return kind
 
 
 def _training_name(path: Path, names: list[str]) -> str:
@@ -138,29 +168,58 @@ def _training_name(path: Path, names: list[str]) -> str:
     return UNSPLIT if UNSPLIT in names else "train"
 
 
-def _sources(form: Format, path: Path, layout: str | None, skip_bad: bool, notes: list[str]) -> dict[str, Source]:
+def _labelled(
+    form: Format,
+    path: Path,
+    table: TableOptions,
+    layout: str | None,
+    reading: Reading,
+    task: LabelledTask | None,
+    asked: str | None,
+) -> tuple[str, dict[str, Any], LabelledTask]:
+    """The kind of the inputs, each split's table of texts or source, and the task: `task`, or else a new one."""
+    if form == "table":
+        tables, task = read_tables(path, table, reading, task, asked)
+        if not any(part.pictures for part in tables.values()):
+            return "labelled", tables, task
+        return "images", {name: part.picture_files(reading) for name, part in tables.items()}, task
     if form == "folders":
-        return read_folders(path, skip_bad, notes)
-    return read_idx_files(path, layout) if form == "idx" else read_npz(path, layout, notes)
+        sources = read_folders(path, reading, classes=task.outputs if task else (), told=asked is not None)
+        asked = asked or "classification"
+    else:
+        sources = read_idx_files(path, layout) if form == "idx" else read_npz(path, layout, reading.notes)
+    if task is None:
+        labels = sources[_training_name(path, list(sources))].labels
+        task = suggested_task(labels, asked).of(labels, reading.notes)
+    if "test" in sources and len(sources) > 1 and is_unlabelled(sources["test"].labels, task):
+        reading.notes.append(f"Ignored {sources.pop('test').labels.name}, which has no labels.")
+    return "sequences" if layout in SEQUENCE_LAYOUTS and form != "folders" else "images", sources, task
 
 
-def _image_splits(sources: dict[str, Source], description: ImageDescription) -> dict[str, Split]:
-    splits = {name: ImageSplit(source, description) for name, source in sources.items()}
+def _labelled_splits(parts: dict[str, Any], description: Description, reading: Reading) -> dict[str, Split]:
+    if isinstance(description, LabelledDescription):
+        return {name: TableSplit(table, description, reading.notes) for name, table in parts.items()}
+    kind = SequenceSplit if isinstance(description, SequenceDescription) else ImageSplit
+    splits = {name: kind(source, description) for name, source in parts.items()}
     for split in splits.values():
         split.check()
     return {**splits}
 
 
-def _text_splits(form: Format, path: Path, description: TextDescription, notes: list[str]) -> dict[str, Split]:
+def _text_splits(form: Format, path: Path, description: TextDescription, reading: Reading) -> dict[str, Split]:
     tokenizer = description.tokenizer
-    spans = (
-        read_bins(path, tokenizer, notes) if form == "bin" else read_texts(path, tokenizer, description.skip_bad, notes)
-    )
+    spans = read_bins(path, tokenizer, reading.notes) if form == "bin" else read_texts(path, tokenizer, reading)
     return {name: TextSplit(parts, description) for name, parts in spans.items()}
 
 
-def _labelled_splits(tables: dict[str, Table], description: LabelledDescription, notes: list[str]) -> dict[str, Split]:
-    return {name: LabelledSplit.of(table, description, notes) for name, table in tables.items()}
+def _text_fields(form: Format, path: Path, options: DataOptions, reading: Reading) -> dict[str, Any]:
+    tokenizer = _tokenizer(form, path, options.tokenizer, reading.notes)
+    return {
+        "version": reading.version,
+        "tokenizer": tokenizer,
+        "context": options.context,
+        "skip_bad": options.skip_bad,
+    }
 
 
 def _tokenizer(form: Format, path: Path, name: str | None, notes: list[str]) -> Tokenizer:
@@ -186,6 +245,5 @@ def _with_validation(path: Path, description: Description, splits: dict[str, Spl
             f"{path} has no validation split: held out {val.size()} of its {uncut.size()}, "
             f"with seed {description.cut.seed}."
         )
-    for split in splits.values():
-        split.description = description  # type: ignore[assignment]  # of the same kind, now with its cut
-    return Data(path, description, dict(sorted(splits.items(), key=lambda item: item[0] == "test")), notes)
+    ordered = dict(sorted(splits.items(), key=lambda item: item[0] == "test"))
+    return Data(path, description, ordered, notes).described(description)

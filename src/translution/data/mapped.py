@@ -9,6 +9,7 @@ from typing import IO
 
 import numpy as np
 
+from translution.data.cache import remembered
 from translution.data.options import MAX_EXAMPLE_VALUES
 
 MAX_ARRAY_BYTES = 2**40
@@ -41,15 +42,21 @@ class MappedArray:
                 mapped = np.memmap(file, self.dtype, "r", offset, (stop - start, *self.shape[1:]))
         return np.array(mapped, self.dtype.newbyteorder("="), order="C")
 
-    def digest(self) -> bytes:
-        """A hash of the shape and of all the contents up to 64 MiB; beyond that, of 64 MiB spread evenly."""
+    def digest(self, version: int) -> bytes:
+        """A hash of the shape and the contents. Of more than 64 MiB, version 1 takes 64 MiB spread evenly."""
         size = math.prod(self.shape) * self.dtype.itemsize
-        digest = hashlib.sha256(repr(self.shape).encode())
-        with open(self.path, "rb") as file:
-            for start in range(0, size, max(_BLOCK, size // _BLOCKS_HASHED)):
-                file.seek(self.offset + start)
-                digest.update(file.read(min(_BLOCK, size - start)))
-        return digest.digest()
+        stride = max(_BLOCK, size // _BLOCKS_HASHED) if version == 1 else _BLOCK
+        header = self.shape if version == 1 else (self.shape, self.dtype.str, self.fortran)
+
+        def compute() -> str:
+            digest = hashlib.sha256(repr(header).encode())
+            with open(self.path, "rb") as file:
+                for start in range(0, size, stride):
+                    file.seek(self.offset + start)
+                    digest.update(file.read(min(_BLOCK, size - start)))
+            return digest.hexdigest()
+
+        return bytes.fromhex(remembered([self.path], (header, self.offset, stride), compute))
 
 
 def checked_size(name: str, shape: tuple[int, ...], dtype: np.dtype) -> int:

@@ -13,14 +13,17 @@ from typing import IO
 
 import numpy as np
 
-from translution.data.files import SPLIT_WORDS, UNSPLIT, cached, ending, some
+from translution.data.cache import cached
+from translution.data.files import SPLIT_WORDS, UNSPLIT, ending
 from translution.data.mapped import MappedArray, checked_size, unpack
 from translution.data.sources import Source, array_source
+from translution.report.text import some
 
 _ROLES = {
     **dict.fromkeys(("images", "image", "imgs", "volumes", "volume", "x", "data", "inputs", "arr_0"), "images"),
     **dict.fromkeys(("labels", "label", "y", "targets", "target", "arr_1"), "labels"),
 }
+_SEQUENCES = dict.fromkeys(("sequences", "sequence", "series", "signals"), "images")  # unless there are images
 _MAX_VERIFIED_BYTES = 2**28
 
 
@@ -68,7 +71,9 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise ValueError(f"{path} is truncated, damaged or not a .npz file: {error}") from error
 
 
-def _pairs(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, dict[str, zipfile.ZipInfo]], list[str]]:
+def _pairs(
+    path: Path, archive: zipfile.ZipFile, roles: dict[str, str] = _ROLES
+) -> tuple[dict[str, dict[str, zipfile.ZipInfo]], list[str]]:
     """Members by split and role, from keys such as `train_images`, `X_test` or `labels`; and the other keys."""
     pairs: dict[str, dict[str, zipfile.ZipInfo]] = {}
     unused = []
@@ -76,11 +81,13 @@ def _pairs(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, dict[str, zi
         key = member.filename.removesuffix(".npy")
         words = re.split(r"[-_. ]", key.lower())
         split = next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), UNSPLIT)
-        role = _ROLES.get("_".join(word for word in words if word not in SPLIT_WORDS))
+        role = roles.get("_".join(word for word in words if word not in SPLIT_WORDS))
         if role is None:
             unused.append(key)
         elif (other := pairs.setdefault(split, {}).setdefault(role, member)) is not member:
             raise ValueError(f"{path} holds both {other.filename.removesuffix('.npy')} and {key} as {role}; keep one")
+    if roles is _ROLES and not any("images" in pair for pair in pairs.values()):
+        return _pairs(path, archive, _ROLES | _SEQUENCES)
     return pairs, unused
 
 

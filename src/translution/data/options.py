@@ -4,17 +4,21 @@ import math
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from translution.checks import one_of
+
 Canvas = Literal["static", "dynamic"]
 
 MAX_EXAMPLE_VALUES = 2**28  # a 512³ volume is half of this
 MAX_CONTEXT = 2**24
-LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW")
+SEQUENCE_LAYOUTS = ("NT", "NTC", "NCT")
+LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW", *SEQUENCE_LAYOUTS)
+TASK_NAMES = ("classification", "multilabel", "regression", "language")
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
-    """How to read a CSV or TSV file, where its contents leave that open."""
+    """How to read a CSV, TSV or JSONL file, where its contents leave that open."""
 
     separator: str | None = None
     """tab, comma, semicolon, pipe or any one character; none for one text a line. Default: told from the rows."""
@@ -23,12 +27,17 @@ class TableOptions:
     text_column: str | None = None
     """The text's column: its name, or its number from 1. Default: told from the header or the rows."""
     label_column: str | None = None
-    """The label's column, likewise."""
+    """The label's column, likewise. Several, as a,b,c, give several targets, or a column of 0 and 1 for each class."""
+    image_column: str | None = None
+    """The column that names image files, likewise."""
 
     def __post_init__(self) -> None:
-        for name in ("text_column", "label_column"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, str(getattr(self, name)))
+        for name in ("text_column", "label_column", "image_column"):
+            if (given := getattr(self, name)) is not None:
+                several = given if isinstance(given, list | tuple) else [given]
+                object.__setattr__(self, name, ",".join(map(str, several)))
+        if self.text_column and self.image_column:
+            raise ValueError("got both --text-column and --image-column; a model reads one of them")
         if isinstance(self.header, bool):
             object.__setattr__(self, "header", "yes" if self.header else "no")
         if self.header not in (None, "yes", "no"):
@@ -40,7 +49,7 @@ class TableOptions:
             raise ValueError(f"separator must be {', '.join(SEPARATORS)}, none or one character, got {mark!r}")
 
     def table(self, usual: "TableOptions | None" = None) -> "TableOptions":
-        """These four options alone, with those of `usual` for any that are unset."""
+        """These options alone, with those of `usual` for any that are unset."""
         names = [option.name for option in fields(TableOptions)]
         return TableOptions(**{name: getattr(self, name) or getattr(usual, name, None) for name in names})
 
@@ -49,9 +58,11 @@ class TableOptions:
 class DataOptions(TableOptions):
     """How files become examples."""
 
+    task: str | None = None
+    """classification, multilabel, regression or language. Default: told from the labels."""
     image_size: tuple[int, ...] | None = None
     """The model's input size: one number, or one per axis. Default: the data's own, up to 224. With --canvas, the
-    canvas's size, by default three times the image's."""
+    canvas's size, by default three times the image's. For sequences, the steps that they are padded to."""
     channels: int | None = None
     """1 for grey or 3 for colour. Default: the data's own."""
     canvas: Canvas | None = None
@@ -59,7 +70,8 @@ class DataOptions(TableOptions):
     center_crop: float = 1.0
     """The fraction of each side kept when there is no random crop. ImageNet recipes use 0.875."""
     layout: str | None = None
-    """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW. Default: told from the shape."""
+    """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW; or for sequences of T steps, NT, NTC or NCT.
+    Default: images or volumes, told from the shape."""
     context: int = 160
     """Tokens in a window of text. A labelled text is cut to this many."""
     tokenizer: str | None = None
@@ -74,6 +86,8 @@ class DataOptions(TableOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.task is not None:
+            object.__setattr__(self, "task", one_of("task", str(self.task).lower().replace("-", ""), TASK_NAMES))
         if self.image_size is not None:
             size = (self.image_size,) if isinstance(self.image_size, int) else tuple(self.image_size)
             if not 1 <= len(size) <= 3 or not all(isinstance(side, int) and side > 0 for side in size):

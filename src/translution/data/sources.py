@@ -1,48 +1,53 @@
-"""Labelled images before any preprocessing: what the readers of folders, IDX and .npz files return."""
+"""Labelled examples before any preprocessing: what the readers of picture files, IDX and .npz files return."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from translution.data.mapped import MappedArray
+from translution.tasks.labels import Labels
 
-MAX_CLASSES = 100_000
+MAX_LABEL_VALUES = 2**31
+SEQUENCES = "for sequences give --layout NTC or NCT, where T is the axis of steps"
 
 
 class Source(Protocol):
-    name: str  # for messages
-    classes: tuple[str, ...]
-    labels: np.ndarray  # indices into `classes`
+    labels: Labels
 
-    def read(self, index: int, at_least: int | None = None) -> np.ndarray:
-        """One example as (*size, channels). A large one may come back reduced, to no less than `at_least` a side."""
+    def read(self, index: int, at_least: int | None = None, deep: bool = True) -> np.ndarray:
+        """One example as (*size, channels). For the other arguments, see `read_picture`."""
 
-    def digest(self) -> str:
+    def digest(self, version: int) -> str:
         """A hash that changes with the examples and their labels, but not with where they are kept."""
 
 
 @dataclass
 class ArraySource:
-    name: str
-    images: MappedArray
+    array: MappedArray
     layout: str
-    classes: tuple[str, ...]
-    labels: np.ndarray
+    labels: Labels
 
-    def read(self, index: int, at_least: int | None = None) -> np.ndarray:
-        return channels_last(f"example {index} of {self.name}", self.images.rows(index, index + 1)[0], self.layout)
+    def read(self, index: int, at_least: int | None = None, deep: bool = True) -> np.ndarray:
+        return channels_last(
+            f"example {index} of {self.labels.name}", self.array.rows(index, index + 1)[0], self.layout
+        )
 
-    def digest(self) -> str:
-        labels = repr(self.classes).encode() + self.labels.astype("<i4").tobytes()
-        return hashlib.sha256(self.images.digest() + labels).hexdigest()[:16]
+    def digest(self, version: int) -> str:
+        if version == 1:
+            classes, ids = self.labels.single()
+            labels = repr(classes).encode() + ids.astype("<i4").tobytes()
+        else:
+            labels = self.labels.digest()
+        return hashlib.sha256(self.array.digest(version) + labels).hexdigest()[:16]
 
 
-def array_source(name: str, images: MappedArray, labels: MappedArray, layout: str | None) -> ArraySource:
-    if len(images) != len(labels):
-        raise ValueError(f"{name} has {len(images):,} examples but {len(labels):,} labels")
-    return ArraySource(name, images, layout_of(name, images, layout), *_classes(name, labels))
+def array_source(name: str, examples: MappedArray, labels: MappedArray, layout: str | None) -> ArraySource:
+    if len(examples) != len(labels):
+        raise ValueError(f"{name} has {len(examples):,} examples but {len(labels):,} labels")
+    return ArraySource(examples, layout_of(name, examples, layout), _labels(name, labels))
 
 
 def layout_of(name: str, array: MappedArray, layout: str | None) -> str:
@@ -57,7 +62,10 @@ def layout_of(name: str, array: MappedArray, layout: str | None) -> str:
     if len(shape) == 3:
         return "NHW"
     if len(shape) not in (4, 5):
-        raise ValueError(f"{name} has shape {shape}; reshape it to (examples, [depth,] height, width[, channels])")
+        raise ValueError(
+            f"{name} has shape {shape}; reshape it to (examples, [depth,] height, width[, channels]), or give "
+            "--layout NT for sequences of one value a step"
+        )
     first, last = shape[1] <= 4, shape[-1] <= 4
     axes = "HW" if len(shape) == 4 else "DHW"
     if first != last:
@@ -68,26 +76,24 @@ def layout_of(name: str, array: MappedArray, layout: str | None) -> str:
 
 
 def channels_last(name: str, example: np.ndarray, layout: str) -> np.ndarray:
-    if example.dtype.kind == "f" and not np.isfinite(example).all():
-        raise ValueError(f"{name} holds NaN or infinity")
+    if "T" not in layout and example.dtype.kind == "f" and not np.isfinite(example).all():
+        raise ValueError(f"{name} holds NaN or infinity" + f"; {SEQUENCES}" * (layout == "NHW"))
     if "C" not in layout:
         return example[..., None]
     return np.moveaxis(example, 0, -1) if layout[1] == "C" else example
 
 
-def _classes(name: str, array: MappedArray) -> tuple[tuple[str, ...], np.ndarray]:
+def _labels(name: str, array: MappedArray) -> Labels:
     if len(array.shape) > 2 or array.dtype.kind not in "buifUS":
-        raise ValueError(f"{name} has {array.dtype} labels of shape {array.shape}, expected one class per example")
+        raise ValueError(
+            f"{name} has {array.dtype} labels of shape {array.shape}, expected a class or a row of numbers for each "
+            "example; segmentation is not offered"
+        )
+    if math.prod(array.shape) > MAX_LABEL_VALUES:
+        raise ValueError(f"{name} has labels of shape {array.shape}, past the limit of {MAX_LABEL_VALUES:,} values")
     values = array.rows(0, len(array)).reshape(len(array), -1)
-    if values.shape[1] > 1:
-        if values.dtype.kind in "US" or not (np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()):
-            raise ValueError(f"{name} has {values.shape[1]} labels per example, expected one class or one-hot rows")
-        values = values.argmax(1)
-    if values.dtype.kind == "f" and not (integral := np.isfinite(values) & (values == np.round(values))).all():
-        raise ValueError(f"{name} has the label {values[~integral][0]}, expected whole numbers or names")
-    found, labels = np.unique(values.ravel(), return_inverse=True)
-    if len(found) > MAX_CLASSES:
-        raise ValueError(f"{name} has {len(found):,} classes, past the limit of {MAX_CLASSES:,}")
-    if found.dtype.kind == "S":
-        return tuple(value.decode(errors="backslashreplace") for value in found), labels
-    return tuple(str(value if found.dtype.kind == "U" else int(value)) for value in found), labels
+    if values.dtype.kind not in "US":
+        return Labels(name, values)
+    found, ids = np.unique(values, return_inverse=True)
+    words = (word.decode(errors="backslashreplace") if isinstance(word, bytes) else word for word in found.tolist())
+    return Labels(name, ids.reshape(values.shape), tuple(words))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from translution.data.description import Cut, MaskedDescription, TextDescription
 from translution.data.mapped import MappedArray
+from translution.tasks.base import IGNORED
 
-IGNORED = -100  # the target that cross_entropy leaves out
 PADDING = -1  # in an encoder's input
 MASKED_SHARE, MEAN_SPAN = 0.15, 3  # as in T5
 
@@ -53,7 +53,7 @@ class TextSplit:
         return f"{self.tokens:,} {self.description.tokenizer.unit}s"
 
     def digest(self) -> str:
-        parts = [(span.array.digest(), span.start, span.stop) for span in self.spans]
+        parts = [(span.array.digest(self.description.version), span.start, span.stop) for span in self.spans]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
     def examples(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,9 @@ import hashlib
 import io
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +18,8 @@ from translution.data.files import ending, require
 GPT2 = "openai-community/gpt2"
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _MAX_META_BYTES = 2**24
+_PIECES_AT_ONCE = 16
+_WINDOW, _MARGIN = 2**15, 2**10  # characters
 
 
 class Tokenizer(ABC):
@@ -44,6 +48,15 @@ class Tokenizer(ABC):
     def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
         """The ids of consecutive pieces of a corpus, joined."""
         return np.array(self.encode("".join(pieces)), self.dtype)
+
+    def encode_apart(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+        """The ids of a text that comes in pieces, each of them encoded on its own."""
+        while batch := list(islice(pieces, _PIECES_AT_ONCE)):
+            yield self.encode_pieces(batch)
+
+    def encode_whole(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+        """The ids that the pieces would have as one text."""
+        return self.encode_apart(pieces)
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self.encode_pieces([text]) for text in texts]
@@ -126,11 +139,45 @@ class HuggingFace(Tokenizer):
         return np.concatenate(self.encode_each(pieces))
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
-        try:
-            encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
-        except Exception as error:
-            raise ValueError(f"the text holds something that the tokenizer cannot encode: {error}") from error
-        return [np.array(text.ids, self.dtype) for text in encoded]
+        return [np.array(text.ids, self.dtype) for text in _encoded(self._inner.encode_batch_fast, texts)]
+
+    def encode_whole(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+        """Encodes overlapping windows, and keeps of each the tokens that begin between its margins.
+
+        A tokenizer treats the ends of its input specially, as by prepending a space. The margins take that.
+        """
+        windows, anchor, expected = _windows(pieces), 0, None
+        while batch := list(islice(windows, _PIECES_AT_ONCE)):
+            encodings = _encoded(self._inner.encode_batch, [text for text, _, _ in batch])
+            for (text, begin, end), encoding in zip(batch, encodings, strict=True):
+                starts = [start for start, _ in encoding.offsets]
+                if expected is not None and expected not in starts:
+                    # In a long run, such as of digits, tokens depend on where it is entered: enter at a token's start.
+                    (encoding,) = _encoded(self._inner.encode_batch, [text[anchor:]])
+                    starts = [anchor + start for start, _ in encoding.offsets]
+                first, last = bisect_left(starts, begin), bisect_left(starts, end)
+                yield np.array(encoding.ids[first:last], self.dtype)
+                origin = end - _MARGIN  # of the next window
+                expected = starts[last] - origin if last < len(starts) else None
+                anchor = 0 if expected is None else starts[bisect_left(starts, origin)] - origin
+
+
+def _encoded(encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
+    try:
+        return encode(list(texts), add_special_tokens=False)
+    except Exception as error:
+        raise ValueError(f"the text holds something that the tokenizer cannot encode: {error}") from error
+
+
+def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
+    """Texts that overlap by two margins, and where each one's own part begins and ends."""
+    text, begin = "", 0
+    for piece in pieces:
+        text += piece
+        while len(text) > (end := begin + _WINDOW) + _MARGIN:
+            yield text[: end + _MARGIN], begin, end
+            text, begin = text[end - _MARGIN :], _MARGIN
+    yield text, begin, len(text) + 1
 
 
 def open_tokenizer(name: str) -> Tokenizer:

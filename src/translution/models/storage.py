@@ -11,7 +11,8 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -77,18 +78,24 @@ def save_state(config: ModelConfig, state: Mapping[str, Tensor], folder: str | o
     shapes = {key: tuple(value.shape) for key, value in tensors.items()}
     check_shapes(build_empty(config), shapes, "cannot save weights that no longer match the model's config")
     text = json.dumps({"format": FORMAT, "version": VERSION, **config.to_dict()}, indent=2) + "\n"
+    header = {"config": hashlib.sha256(text.encode()).hexdigest()[:16], "checksum": checksum(tensors.values())}
 
     folder = Path(folder).expanduser()
     _refuse_foreign(folder / CONFIG)
     folder.mkdir(parents=True, exist_ok=True)
-    with atomic.staging(folder, _STAGING) as staging:
+    with atomic.writing(folder / CONFIG), atomic.staging(folder, _STAGING) as staging:
         (staging / CONFIG).write_text(text, encoding="utf-8")
         try:
-            save_file(tensors, staging / WEIGHTS, metadata={"config": hashlib.sha256(text.encode()).hexdigest()[:16]})
+            save_file(tensors, staging / WEIGHTS, metadata=header)
         except SafetensorError as error:
             raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
         shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # safetensors ignores the umask
         _commit(staging, folder)
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    """The sum of the tensors' CRC-32s. safetensors keeps none, so it cannot tell when a file's values are damaged."""
+    return f"{sum(zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data) for tensor in tensors):x}"
 
 
 def _refuse_foreign(path: Path) -> None:
@@ -148,6 +155,12 @@ def load(
         check_shapes(model, shapes, source)
         saved = weights.get_tensor(min(keys, key=lambda key: math.prod(shapes[key]))).dtype
         check_memory(cast(model, dtype or (saved if saved.is_floating_point else None)), device=device)
+        stored = (weights.metadata() or {}).get("checksum")
+        if stored is not None and stored != checksum(map(weights.get_tensor, keys)):
+            raise ValueError(
+                f"{folder / WEIGHTS} is damaged: its weights are not those that were saved. Restore it or, if you "
+                "edited it, save it without the checksum in its metadata"
+            )
         # Copied, because the file's own tensors are views of a mapping that would break if the file were overwritten.
         state = {key: weights.get_tensor(key).to(device, dtype, copy=True) for key in keys}
     return assemble(model, state, source).eval()

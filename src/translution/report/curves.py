@@ -11,7 +11,7 @@ from translution.report.figures import drawing
 Log = Sequence[dict[str, Any]]
 
 _POINTS = 200
-_SCORES = ("accuracy", "auc", "perplexity")
+_SCORES = ("accuracy", "auc", "perplexity", "micro_f1", "macro_f1", "mae", "rmse")
 
 
 def series(log: Log, split: str, key: str) -> tuple[np.ndarray, np.ndarray]:

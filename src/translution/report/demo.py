@@ -112,7 +112,7 @@ class Reader:
 
     @torch.no_grad()
     def read(self, canvases: Tensor) -> np.ndarray:
-        return np.array(self.description.classes, int)[self.model(canvases).argmax(1).numpy()]
+        return np.array(self.description.task.outputs, int)[self.model(canvases).argmax(1).numpy()]
 
     def accuracy_by_place(self, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """(PLACES, PLACES): the accuracy with all these digits put at each place."""

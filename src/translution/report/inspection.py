@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from translution.data.corpus import pieces
-from translution.data.description import ImageDescription, TextDescription, load_description
+from translution.data.description import ImageDescription, SequenceDescription, TokenDescription, load_description
 from translution.data.files import require
 from translution.data.inputs import input_batches
 from translution.data.pixels import normalised
@@ -29,7 +29,10 @@ def inspect_run(run: Path, out: Path, *, file: Path | None = None, prompt: str |
     if prompt is not None and file is not None:
         raise ValueError("got both --input and --prompt; give one of them")
     # The input is read first, so that a mistake in it is reported before anything is written.
-    if isinstance(description, ImageDescription):
+    if isinstance(description, SequenceDescription):
+        if prompt is not None or file is not None:
+            raise ValueError(f"{run} was trained on sequences, whose attention is not drawn; give no input")
+    elif isinstance(description, ImageDescription):
         if prompt is not None:
             raise ValueError(f"--prompt is for text, but {run} was trained on images; give a file with --input")
         image = _blank(description) if file is None else next(input_batches(file, description, 1))[0]
@@ -48,12 +51,14 @@ def inspect_run(run: Path, out: Path, *, file: Path | None = None, prompt: str |
     subject = None
     if not attending_blocks(model):
         yield "the model's mixers have no attention weights to draw"
-    elif isinstance(model, Encoder) and isinstance(description, TextDescription) and not ids:
+    elif isinstance(description, SequenceDescription):
+        yield "attention over sequences is not drawn; `model.attention_maps` returns it"
+    elif isinstance(model, Encoder) and isinstance(description, TokenDescription) and not ids:
         yield "to draw an encoder's attention, give it a text with --prompt or --input"
     elif isinstance(description, ImageDescription) and isinstance(model, ViT):
         subject = "a blank image, which shows what position alone attracts" if file is None else file.name
         draw_image_attention(model, image, description, f"{name}: attention over {subject}", path)
-    elif isinstance(description, TextDescription) and isinstance(model, GPT | Encoder):
+    elif isinstance(description, TokenDescription) and isinstance(model, GPT | Encoder):
         subject = file.name if file else "the prompt" if ids else "a sample of the model's own text"
         ids = _sample(model, description) if isinstance(model, GPT) and not ids else ids
         labels = [description.tokenizer.decode([token]) for token in ids]
@@ -76,7 +81,7 @@ def _blank(description: ImageDescription) -> torch.Tensor:
     return normalised([np.zeros((*description.image_size, description.channels), np.uint8)], description)[0]
 
 
-def _ids(description: TextDescription, file: Path | None, prompt: str | None) -> list[int]:
+def _ids(description: TokenDescription, file: Path | None, prompt: str | None) -> list[int]:
     text = next(filter(None, pieces(file))) if file is not None else prompt
     if text is None:
         return []
@@ -85,7 +90,7 @@ def _ids(description: TextDescription, file: Path | None, prompt: str | None) ->
     return ids[: min(MAX_TOKENS, description.context)]
 
 
-def _sample(model: GPT, description: TextDescription) -> list[int]:
+def _sample(model: GPT, description: TokenDescription) -> list[int]:
     tokenizer = description.tokenizer
     first = ord("\n") if tokenizer.unit == "byte" else tokenizer.end or 0
     count = min(MAX_TOKENS, description.context)

@@ -1,11 +1,25 @@
 """Figures and users' names as lines of text. Imports no torch."""
 
+import re
 from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
     """A name as one cell of a line: tabs, line breaks and terminal escapes in it are spelled out."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def inert(text: str) -> str:
+    """Text that a spreadsheet will not take for a formula, even one that splits the row at semicolons."""
+    if re.fullmatch(r"-\d+(\.\d+)?", text):
+        return text
+    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(text))
+
+
+def some(names: Sequence[object], shown: int = 3) -> str:
+    """A list short enough for a one-line message."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + more
 
 
 def markdown_table(rows: Sequence[Sequence[str]], *, left: int) -> str:

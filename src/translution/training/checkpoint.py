@@ -1,14 +1,15 @@
 """Checkpoints: one file with the weights, the optimiser's moments and the step, always whole and never sharded.
 
-Batches, dropout and the rate are functions of the seed and the step, so nothing else is needed to resume. The file has
-its own copy of the weights, because it and model.safetensors cannot be replaced in one step.
+Batches, dropout and the rate are functions of the seed and the step, so only early stopping has more state. The file
+has its own copy of the weights, because it and model.safetensors cannot be replaced in one step.
 """
 
+import json
 import math
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from safetensors.torch import save_file
 
 from translution.atomic import replacing
 from translution.models.base import Model
-from translution.models.storage import save_state
+from translution.models.storage import checksum, save_state
+from translution.training.best import Patience
 from translution.training.folder import CHECKPOINT, RUN, STAGING, VERSION, check_version
 from translution.training.parallel import fill, gather
 from translution.training.stopwatch import Stopwatch
@@ -28,36 +30,38 @@ FORMAT = "translution-checkpoint"
 ADAMW_MOMENTS, MUON_MOMENTS = ("exp_avg", "exp_avg_sq"), ("momentum",)
 
 
-def save_weights(model: Model, folder: Path, world: World) -> dict[str, torch.Tensor]:
-    """Writes the folder's config.json and model.safetensors. Every process must call; the first gets the weights."""
+@dataclass
+class Position:
+    """How far a run has come."""
+
+    step: int = 0
+    clock: Stopwatch = field(default_factory=Stopwatch)
+    patience: Patience = field(default_factory=Patience)
+
+
+def save_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path, world: World, at: Position) -> None:
+    """Writes the checkpoint and then the model, so that no kill leaves an unfinished run's weights without one."""
     weights = gather(dict(model.named_parameters()), world)
-    with world.together():
-        if world.first:
-            save_state(model.config, weights, folder)
-    return weights
-
-
-def save_checkpoint(
-    model: Model, optimizer: torch.optim.Optimizer, folder: Path, world: World, *, step: int, clock: Stopwatch
-) -> None:
-    tensors = {f"weight.{name}": weight for name, weight in save_weights(model, folder, world).items()}
+    tensors = {f"weight.{name}": weight for name, weight in weights.items()}
     for name, parameter in model.named_parameters():
         state = optimizer.state.get(parameter, {})
         tensors |= gather({f"{key}.{name}": state[key] for key in ADAMW_MOMENTS + MUON_MOMENTS if key in state}, world)
-    header = {"format": FORMAT, "version": str(VERSION), "step": str(step)}
-    header |= {name: repr(value) for name, value in asdict(clock).items()}
+    header = {"format": FORMAT, "version": str(VERSION), "step": str(at.step)}
+    header |= {name: repr(value) for name, value in asdict(at.clock).items()}
+    header["patience"] = json.dumps(asdict(at.patience))
     with world.together():
         if world.first:
             with replacing(folder / CHECKPOINT, STAGING) as path:
                 try:
-                    save_file(tensors, path, metadata=header)
+                    save_file(tensors, path, metadata=header | {"checksum": f"{at.step}-{checksum(tensors.values())}"})
                 except SafetensorError as error:
                     raise OSError(f"could not write {folder / CHECKPOINT}: {error}") from error
                 shutil.copymode(folder / RUN, path)  # safetensors ignores the umask
+            save_state(model.config, weights, folder)
 
 
-def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path) -> tuple[int, Stopwatch]:
-    """Restores the model and the optimiser, however they are sharded. Returns the steps done and their time."""
+def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path) -> Position:
+    """Restores the model and the optimiser, however they are sharded."""
     path = folder / CHECKPOINT
     with _opened(path) as file:
         header, keys = file.metadata(), set(file.keys())
@@ -65,8 +69,17 @@ def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
     try:
         step, seconds = int(header["step"]), float(header["seconds"])
         clock = Stopwatch(seconds, float(header.get("cpu_seconds", math.nan)))
-    except (KeyError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: expected a step and seconds in its header, got {header}") from error
+        patience = Patience(**json.loads(header.get("patience", "{}")))
+    except (KeyError, ValueError, TypeError) as error:
+        raise _damaged(path, f"is damaged: expected a step and seconds in its header, got {header}") from error
+
+    def stored() -> Iterator[torch.Tensor]:
+        for key in keys:
+            with _opened(path) as file:
+                yield file.get_tensor(key)
+
+    if "checksum" in header and header["checksum"] != f"{step}-{checksum(stored())}":
+        raise _damaged(path, "is damaged: its values are not those that were saved")
 
     def restore(target: torch.Tensor, key: str) -> torch.Tensor:
         with _opened(path) as file:  # once a tensor, or the mapped pages would add up to a second copy of the state
@@ -81,7 +94,7 @@ def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
                 state = {key: restore(torch.empty_like(parameter), f"{key}.{name}") for key in moments}
                 where = parameter.device if optimizer.defaults["fused"] else "cpu"
                 optimizer.state[parameter] = {"step": torch.tensor(step, dtype=torch.float32, device=where), **state}
-    return step, clock
+    return Position(step, clock, patience)
 
 
 @contextmanager
@@ -90,4 +103,11 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="pt") as file:
             yield file
     except SafetensorError as error:
-        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
+        raise _damaged(path, f"is truncated or is not a safetensors file: {error}") from error
+
+
+def _damaged(path: Path, fault: str) -> ValueError:
+    return ValueError(
+        f"{path} {fault}. Restore it, carry the saved weights into a new run with --init {path.parent}, or start "
+        "again with --overwrite"
+    )

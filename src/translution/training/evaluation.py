@@ -9,18 +9,26 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from translution.checks import integer, one_of
-from translution.data.description import Description, LabelledDescription, TextDescription, load_description
+from translution.data.description import (
+    Description,
+    ImageDescription,
+    LabelledDescription,
+    TokenDescription,
+    load_description,
+)
 from translution.data.loading import Split, reopen_data
 from translution.data.options import Canvas, DataOptions, TableOptions
+from translution.data.text import TextSplit
 from translution.mixers.spec import format_value
 from translution.models.storage import load
+from translution.tasks.base import LabelledTask
 from translution.training.feeding import logits_and_targets
 from translution.training.finetune import resize_for
 from translution.training.options import Precision
-from translution.training.step import count_targets, summed_loss
+from translution.training.step import count_targets
 from translution.training.world import World, join
 
 IMAGES_AT_ONCE = 64
@@ -43,6 +51,7 @@ def evaluate(
     header: Literal["yes", "no"] | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
+    image_column: str | None = None,
     precision: str = "float32",
     device: str = "auto",
     backend: str = "auto",
@@ -61,15 +70,21 @@ def evaluate(
         description = _at_size(trained, image_size, context)
         if description != trained:
             model = resize_for(model, description) if resize else _takes(model, description)
-        table = TableOptions(separator=separator, header=header, text_column=text_column, label_column=label_column)
-        if isinstance(description, LabelledDescription):
+        table = TableOptions(
+            separator=separator,
+            header=header,
+            text_column=text_column,
+            label_column=label_column,
+            image_column=image_column,
+        )
+        if isinstance(description, LabelledDescription | ImageDescription):
             description = replace(description, table=table.table(description.table))
         elif table != TableOptions():
-            raise ValueError(f"the options for CSV and TSV files do not apply: {run} was not trained on labelled texts")
+            raise ValueError(f"the options for CSV and TSV files do not apply: {run} reads no labelled texts or images")
         opened = reopen_data(os.fspath(data), description, canvas=canvas, skip_bad=skip_bad)
         for line in opened.notes if world.first else ():
             note(line)
-        usual = TOKENS_AT_ONCE // description.context if isinstance(description, TextDescription) else IMAGES_AT_ONCE
+        usual = TOKENS_AT_ONCE // description.context if isinstance(description, TokenDescription) else IMAGES_AT_ONCE
         size = batch_size or max(1, usual)
         metrics = score(model, opened.split(split), world, batch_size=size, precision=precision, limit=examples)
     if not math.isfinite(metrics["loss"]):
@@ -106,11 +121,9 @@ def score(
     Each process takes up to `batch_size` examples at a time. All make the same number of calls to the model, as a
     sharded one needs, and each example is counted once.
     """
-    description = split.description
-    classes = len(getattr(description, "classes", ()))
-    chosen = _choose(len(split), limit)
-    loss = counted = top1 = top5 = 0.0
-    ranked = torch.zeros(2, len(chosen) if classes == 2 else 0)  # each example's margin for class 1, and its label
+    task, chosen = split.description.task, _choose(len(split), limit)
+    loss = counted = 0.0
+    observed = torch.empty(0)
     was_training = model.training
     model.eval()
     try:
@@ -120,60 +133,22 @@ def score(
             places = places[world.share(len(places))]
             inputs, targets = split.examples([chosen[place] for place in places or [0]])
             with world.autocast(precision):
-                logits, placed = logits_and_targets(model, inputs, targets, world)
-            if not places:
-                continue
-            counted += count_targets(targets)
-            loss += summed_loss(logits, placed).item()
-            if classes:
-                logits = logits.float().cpu()
-                top1 += int((logits.argmax(1) == targets).sum())
-                top5 += int((logits.topk(min(5, classes)).indices == targets[:, None]).sum())
-            if classes == 2:
-                ranked[:, places.start : places.stop] = torch.stack([logits[:, 1] - logits[:, 0], targets])
+                outputs, placed = logits_and_targets(model, inputs, targets, world)
+            if isinstance(task, LabelledTask):
+                rows = task.observe(outputs.float().cpu(), targets)
+                observed = observed if start else rows.new_zeros(len(chosen), rows.shape[1])
+                observed[places.start : places.stop] = rows[: len(places)]
+            if places:
+                counted += count_targets(targets)
+                loss += task.loss(outputs, placed).item()
     finally:
         model.train(was_training)
 
-    loss, counted, top1, top5 = world.sum(loss, counted, top1, top5)
-    metrics: dict[str, Any] = {"examples": len(chosen), "loss": loss / counted}
-    if isinstance(description, TextDescription) and not classes:
-        perplexity = math.exp(min(metrics["loss"], 700))  # the largest that a float holds
-        unit = "masked " * (description.kind == "masked") + description.tokenizer.unit
-        return metrics | {"perplexity": perplexity, "unit": unit, "tokens": int(counted)}
-    metrics["accuracy"] = top1 / counted
-    if classes > 5:
-        metrics["top5"] = top5 / counted
-    if classes == 2:
-        margins, labels = world.sum_tensor(ranked)
-        metrics["auc"] = auc(margins, labels.bool())
-    return metrics
-
-
-def auc(scores: Tensor, positive: Tensor) -> float | None:
-    """The chance that a positive outscores a negative, with ties as half. None if either kind is absent."""
-    negatives, positives = scores[~positive].sort().values, scores[positive]
-    if not len(negatives) or not len(positives):
-        return None
-    beaten = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
-    return int(beaten.sum()) / (2 * len(positives) * len(negatives))
-
-
-def describe(metrics: dict[str, Any]) -> str:
-    """The metrics as one line."""
-    parts = [f"loss {metrics['loss']:.4f}"]
-    if "perplexity" in metrics:
-        unit = metrics["unit"]
-        parts += [
-            f"perplexity {metrics['perplexity']:.5g} per {unit}",
-            f"{metrics['loss'] / math.log(2):.3f} bits a {unit}",
-        ]
-        return f"{', '.join(parts)} ({metrics['tokens']:,} {unit}s)"
-    parts += [
-        f"{label} {metrics[key]:.2%}" for key, label in (("accuracy", "accuracy"), ("top5", "top-5")) if key in metrics
-    ]
-    if "auc" in metrics:
-        parts.append("no AUC, as one class is absent" if metrics["auc"] is None else f"AUC {metrics['auc']:.4f}")
-    return f"{', '.join(parts)} ({metrics['examples']:,} examples)"
+    loss, counted = world.sum(loss, counted)
+    metrics = {"examples": len(chosen), "loss": loss / counted}
+    if isinstance(split, TextSplit):
+        return metrics | split.description.task.metrics(loss / counted, int(counted))
+    return metrics | split.description.task.metrics(world.sum_tensor(observed), torch.from_numpy(split.targets[chosen]))
 
 
 def _choose(count: int, limit: int | None) -> Sequence[int]:
@@ -184,26 +159,28 @@ def _choose(count: int, limit: int | None) -> Sequence[int]:
 
 
 def _at_size(description: Description, image_size: Any, context: int | None) -> Description:
-    if isinstance(description, TextDescription):
+    if isinstance(description, TokenDescription):
         if image_size is not None:
             raise ValueError("--image-size is for images, but the run was trained on text")
         return description if context is None else replace(description, context=integer("context", context))
     if context is not None:
-        raise ValueError("--context is for text, but the run was trained on images")
+        raise ValueError(f"--context is for text, but the run was trained on {description.kind}")
     if (size := DataOptions(image_size=image_size).image_size) is None:
         return description
     rank = len(description.image_size)
     if len(size) not in (1, rank):
         raise ValueError(f"image_size must be one size or {rank}, one per axis; got {format_value(size)}")
     size = size * rank if len(size) == 1 else size
-    return replace(description, image_size=size, object_size=description.object_size if description.canvas else size)
+    if isinstance(description, ImageDescription) and not description.canvas:
+        return replace(description, image_size=size, object_size=size)
+    return replace(description, image_size=size)
 
 
 def _takes(model: Any, description: Description) -> Any:
     """The model, if it takes inputs of the description's size as it is."""
     config = model.config
     wanted: Any
-    if isinstance(description, TextDescription):
+    if isinstance(description, TokenDescription):
         wanted, built = description.context, config.context
         fits = model.any_length or wanted <= built
     else:

@@ -4,19 +4,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from translution.data.text import IGNORED, PADDING
+from translution.data.text import PADDING
 from translution.models.encoder import Encoder
 from translution.models.storage import unwrap
+from translution.models.vit import ViT
+from translution.tasks.base import IGNORED
 from translution.training.world import World
 
 
 def logits_and_targets(module: nn.Module, inputs: Tensor, targets: Tensor, world: World) -> tuple[Tensor, Tensor]:
-    """An encoder is told of its padding, and computes no logits for the tokens that were left unmasked."""
+    """A model is told of its padding, and an encoder computes no logits for the tokens that were left unmasked."""
     extra: dict[str, Any] = {}
-    if isinstance(unwrap(module), Encoder):
+    model = unwrap(module)
+    if isinstance(model, ViT) and inputs.ndim == 3:  # sequences, whose padding is NaN
+        present = ~inputs[:, 0, :: model.config.patch_size[0]].isnan()
+        inputs = inputs.nan_to_num()
+        if not present.all():
+            extra["mask"] = present
+    elif isinstance(model, Encoder):
         if (inputs == PADDING).any():
             extra["mask"] = inputs != PADDING
-        if targets.ndim == 2:
+        if model.token_bias is not None:
             extra["only"] = targets != IGNORED
             targets = targets[extra["only"]]
     extra = {name: value.to(world.device) for name, value in extra.items()}

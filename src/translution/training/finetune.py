@@ -11,8 +11,8 @@ from translution.data.description import (
     TOKENIZER_FILE,
     Description,
     ImageDescription,
-    LabelledDescription,
     TextDescription,
+    TokenDescription,
     load_description,
 )
 from translution.data.tokenizers import HuggingFace
@@ -33,7 +33,7 @@ def input_options(init: str) -> dict[str, Any]:
     if isinstance(config, ViTConfig):
         return {"image_size": config.image_size, "channels": config.channels}
     options: dict[str, Any] = {"context": config.grid[0]}
-    if isinstance(saved, TextDescription):
+    if isinstance(saved, TokenDescription):
         stored = isinstance(saved.tokenizer, HuggingFace)
         options["tokenizer"] = str(Path(init, TOKENIZER_FILE)) if stored else saved.tokenizer.name
     return options
@@ -45,6 +45,10 @@ def adapt_config(architecture: Architecture, description: Description) -> tuple[
     old, saved = load_config(init), _saved_description(init)
     _refuse_conflicts(architecture, old)
     sizes = description.model_options()
+    if isinstance(old, ViTConfig) and len(old.image_size) != len(sizes["image_size"]):
+        raise ValueError(
+            f"{init} reads inputs of {len(old.image_size)} axes, but the data has {len(sizes['image_size'])}"
+        )
     for name, flag in (("channels", "--channels"), ("vocab", "--tokenizer")):
         if name in sizes and sizes[name] != getattr(old, name):
             raise ValueError(f"{init} has {name} {getattr(old, name)}, but the data has {sizes[name]}; check {flag}")
@@ -55,7 +59,7 @@ def adapt_config(architecture: Architecture, description: Description) -> tuple[
     if config.grid != old.grid:
         notes.append(f"Resizing them from {format_value(old.grid)} to {format_value(config.grid)} tokens.")
     if _other_classes(old, saved, description):
-        reason = "The classes differ" if getattr(old, "classes", None) else "They have no classes"
+        reason = "The task or the classes differ" if getattr(old, "classes", None) else "They have no classes"
         notes.append(f"{reason}, so the head starts afresh.")
     if isinstance(saved, ImageDescription) and saved.canvas and not getattr(description, "canvas", None):
         notes.append(f"They were trained with --canvas {saved.canvas}; without it the images fill the whole input.")
@@ -75,10 +79,11 @@ def copy_weights(model: Model, init: str, description: Description) -> None:
 
 
 def resize_for(model: Model, description: Description) -> Any:
-    """A copy for the description's size. On a larger canvas things keep their scale, so there tables are extended."""
-    if isinstance(description, TextDescription):
+    """A copy for the description's size. On a canvas or in a sequence things keep their scale: tables are extended."""
+    if isinstance(description, TokenDescription):
         return resize(model, context=description.context)
-    return resize(model, image_size=description.image_size, mode="extend" if description.canvas else "interpolate")
+    stretched = isinstance(description, ImageDescription) and not description.canvas
+    return resize(model, image_size=description.image_size, mode="interpolate" if stretched else "extend")
 
 
 def _saved_description(init: str) -> Description | None:
@@ -87,11 +92,11 @@ def _saved_description(init: str) -> Description | None:
 
 
 def _other_classes(config: ModelConfig, saved: Description | None, description: Description) -> bool:
-    if not isinstance(description, ImageDescription | LabelledDescription):
+    if isinstance(description, TextDescription):
         return False
-    if isinstance(saved, ImageDescription | LabelledDescription):
-        return saved.classes != description.classes
-    return getattr(config, "classes", None) != len(description.classes)
+    if saved is None or isinstance(saved, TextDescription):
+        return getattr(config, "classes", None) != len(description.task.outputs)
+    return (saved.task.name, saved.task.outputs) != (description.task.name, description.task.outputs)
 
 
 def _refuse_conflicts(architecture: Architecture, config: ModelConfig) -> None:

@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,15 @@ RUN = "run.json"
 LOG = "log.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
 TENSORBOARD = "tensorboard"
+BEST, BEST_RECORD = "best", "best.json"
 
 # run.json is removed first, so that a half-removed run is never taken for one that can be resumed.
-_FILES = (RUN, CHECKPOINT, "config.json", "model.safetensors", "data.json", "tokenizer.json", LOG)
+_MODEL = ("config.json", "model.safetensors", "data.json", "tokenizer.json")
+_FILES = (RUN, CHECKPOINT, *_MODEL, LOG, *(f"{BEST}/{name}" for name in (BEST_RECORD, *_MODEL)))
+_EVENTS = f"{TENSORBOARD}/events.out.tfevents.*"
 STAGING = ".writing"
+# A run that replaces another begins in NEXT. Its later names record how far the exchange has come.
+NEXT, _SAVED, _MOVING = ".next", ".next-saved", ".next-moving"
 
 
 def existing_files(folder: Path) -> list[str]:
@@ -34,8 +40,32 @@ def clear(folder: Path) -> None:
     """Removes a run's own files, and no others."""
     for name in _FILES:
         (folder / name).unlink(missing_ok=True)
-    for events in (folder / TENSORBOARD).glob("events.out.tfevents.*"):
+    for events in folder.glob(_EVENTS):
         events.unlink()
+    with suppress(OSError):
+        (folder / BEST).rmdir()
+
+
+def replace_with_next(folder: Path) -> None:
+    """Puts the run in `folder / NEXT`, which has saved its weights, in the place of the one in `folder`."""
+    os.rename(folder / NEXT, folder / _SAVED)
+    finish_replacing(folder)
+
+
+def is_half_replaced(folder: Path) -> bool:
+    return (folder / _SAVED).is_dir() or (folder / _MOVING).is_dir()
+
+
+def finish_replacing(folder: Path) -> None:
+    """May be killed at any point, and called again."""
+    if (folder / _SAVED).is_dir():
+        clear(folder)
+        os.rename(folder / _SAVED, folder / _MOVING)
+    new = folder / _MOVING
+    for path in [*new.glob(_EVENTS), *(new / name for name in reversed(_FILES) if (new / name).exists())]:
+        (target := folder / path.relative_to(new)).parent.mkdir(exist_ok=True)
+        os.replace(path, target)
+    shutil.rmtree(new, ignore_errors=True)
 
 
 @contextmanager
@@ -115,35 +145,35 @@ def read_log(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
     path = Path(folder).expanduser() / LOG
     if not path.is_file():
         raise FileNotFoundError(f"{folder} is not a training run: it has no {LOG}")
-    return [record for record, _ in _records(path)]
+    records = []
+    for number, _, record in _lines(path):
+        if record is None:
+            raise ValueError(f'{path}, line {number}: expected a JSON object with "step" and "split"')
+        records.append(record)
+    return records
 
 
-def rewind_log(folder: Path, step: int) -> None:
-    """Drops the records that a run resumed after `step` steps will write again."""
-    path = folder / LOG
-    path.touch()
-    keep = 0
-    for record, end in _records(path):
-        if (record["step"], record["split"] != "train") > (step, False):
-            break
-        keep = end
-    os.truncate(path, keep)
+def rewind_log(folder: Path, step: int) -> list[int]:
+    """Drops the records that a run resumed after `step` steps will write again. Returns the damaged lines, gone too."""
+    path, damaged = folder / LOG, []
+    if path.exists():
+        with replacing(path, STAGING) as new, new.open("wb") as file:
+            for number, line, record in _lines(path):
+                if record is None:
+                    damaged.append(number)
+                elif (record["step"], record["split"] != "train") <= (step, False):
+                    file.write(line)
+    return damaged
 
 
-def _records(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each record, and the offset at which its line ends."""
-    end = 0
+def _lines(path: Path) -> Iterator[tuple[int, bytes, dict[str, Any] | None]]:
+    """Each whole line with its number, and its record unless it is damaged."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            end += len(line)
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except ValueError:
-                record = None
-            if not line.endswith(b"\n"):
-                return
-            if not isinstance(record, dict) or not isinstance(record.get("step"), int) or "split" not in record:
-                raise ValueError(f'{path}, line {number}: expected a JSON object with "step" and "split"')
-            yield record, end
+            if line.strip() and line.endswith(b"\n"):
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    record = None
+                sound = isinstance(record, dict) and isinstance(record.get("step"), int) and "split" in record
+                yield number, line, record if sound else None

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, takewhile
@@ -12,20 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from translution.data.columns import read_columns
 from translution.data.corpus import TEXT_ENDINGS
-from translution.data.delimited import TABLE_ENDINGS, Row, read_lines
-from translution.data.description import ImageDescription, LabelledDescription, TextDescription
-from translution.data.files import ending, walk
-from translution.data.inputs import input_batches
+from translution.data.delimited import Row, read_lines
+from translution.data.description import ImageDescription, LabelledDescription, SequenceDescription, TextDescription
+from translution.data.files import VERSION, Reading, ending, walk
+from translution.data.finder import PictureFinder
+from translution.data.inputs import ARRAY_ENDINGS, input_batches
 from translution.data.labelled import encode_texts, padded
 from translution.data.options import TableOptions
 from translution.data.pictures import IMAGE_ENDINGS
+from translution.data.tables import TABLE_ENDINGS, is_table, read_sheet
+from translution.tasks.base import LabelledTask
 from translution.training.evaluation import IMAGES_AT_ONCE, open_run
 from translution.training.feeding import logits_and_targets
 from translution.training.world import World, choose_device
 
-_ARRAYS = (".npy", ".npz")
 _NO_OPTIONS = TableOptions()
 
 Example = tuple[dict[str, Any], Any]  # where it came from, and the model's input
@@ -34,12 +35,12 @@ Example = tuple[dict[str, Any], Any]  # where it came from, and the model's inpu
 @dataclass(frozen=True)
 class Prediction:
     source: dict[str, Any]  # any of its "file", its "index" in an array, its "line", and its "text"
-    classes: tuple[str, ...]
-    probabilities: Tensor
+    task: LabelledTask
+    values: Tensor  # for each of the task's outputs: a probability or, in regression, the prediction
 
     def likeliest(self, count: int = 1) -> list[tuple[str, float]]:
-        order = self.probabilities.argsort(descending=True, stable=True)[:count].tolist()
-        return [(self.classes[index], float(self.probabilities[index])) for index in order]
+        order = self.values.argsort(descending=True, stable=True)[:count].tolist()
+        return [(self.task.outputs[index], float(self.values[index])) for index in order]
 
 
 def predict(
@@ -63,35 +64,43 @@ def predict(
     if isinstance(description, LabelledDescription):
         given = _encoded([{"text": _as_read(text).strip()} for text in texts], description)
         read = partial(_texts_in, description=description, table=table)
-        examples, join = chain(given, _examples(files, TABLE_ENDINGS | TEXT_ENDINGS, read, on_bad)), padded
-    elif not isinstance(description, ImageDescription):
+        examples, join = chain(given, _examples(files, partial(_holds_texts, description), read, on_bad)), padded
+    elif isinstance(description, TextDescription):
         advice = "use `translution generate`" if description.kind == "text" else "fine-tune it with `train --init`"
         raise ValueError(f"{run} is a language model, which classifies nothing; {advice}")
-    elif texts or table != _NO_OPTIONS:
-        raise ValueError(f"{run} classifies images, so it takes no --text and no options for CSV files")
+    elif texts or table.text_column:
+        raise ValueError(f"{run} reads {description.kind}, so it takes no --text and no --text-column")
     else:
-        read = partial(_images_in, description=description)
-        examples, join = chain(_examples(files, {*IMAGE_ENDINGS, *_ARRAYS}, read, on_bad)), torch.stack
+        read = partial(_arrays_in, description=description, table=table, on_bad=on_bad)
+        examples, join = chain(_examples(files, _holds_arrays, read, on_bad)), torch.stack
     while batch := list(islice(examples, IMAGES_AT_ONCE)):
         with torch.no_grad():
-            logits, _ = logits_and_targets(model, join([example for _, example in batch]), torch.empty(0), world)
-        for (source, _), row in zip(batch, logits.softmax(1).cpu(), strict=True):
-            yield Prediction(source, description.classes, row)
+            outputs, _ = logits_and_targets(model, join([example for _, example in batch]), torch.empty(0), world)
+        for (source, _), row in zip(batch, description.task.predictions(outputs.cpu()), strict=True):
+            yield Prediction(source, description.task, row)
+
+
+def _holds_texts(description: LabelledDescription, name: str) -> bool:
+    return ending(name) in TEXT_ENDINGS or is_table(name, description.version)
+
+
+def _holds_arrays(name: str) -> bool:
+    return ending(name) in IMAGE_ENDINGS or ending(name) in ARRAY_ENDINGS
 
 
 def _examples(
     files: Iterable[str | os.PathLike[str]],
-    endings: Collection[str],
+    wanted: Callable[[str], bool],
     read: Callable[[Path], Iterator[Example]],
     on_bad: Callable[[Exception], object] | None,
 ) -> Iterator[Example]:
     for given in files:
         path = Path(given).expanduser()
-        found = [path / file for file in walk(path) if ending(file) in endings] if path.is_dir() else [path]
+        found = [path / file for file in walk(path) if wanted(file)] if path.is_dir() else [path]
         for file in found or [path]:
             try:
                 if not found:
-                    raise ValueError(f"{path} holds no {'texts' if '.csv' in endings else 'images or arrays'}")
+                    raise ValueError(f"{path} holds no {'images or arrays' if wanted is _holds_arrays else 'texts'}")
                 yield from read(file)
             except (OSError, ValueError) as error:
                 if on_bad is None:
@@ -99,9 +108,29 @@ def _examples(
                 on_bad(error)
 
 
-def _images_in(file: Path, description: ImageDescription) -> Iterator[Example]:
+def _arrays_in(
+    file: Path,
+    description: ImageDescription | SequenceDescription,
+    table: TableOptions,
+    on_bad: Callable[[Exception], object] | None,
+) -> Iterator[Example]:
+    """The examples in an image file or an array, or in the images that a table names."""
+    if isinstance(description, ImageDescription) and ending(file) in TABLE_ENDINGS:
+        finder = PictureFinder(file.parent, searches=True)
+        sheet = read_sheet(file, table, Reading(), finder, description.task, usual=description.table)
+        if not sheet.pictures:
+            raise ValueError(f"no column of {file} names image files; if one does, give its --image-column")
+        read = partial(_inputs_in, description=description)
+        yield from _examples([file.parent / name for _, (name,) in sheet.rows if name], _holds_arrays, read, on_bad)
+        return
+    if table != _NO_OPTIONS:
+        raise ValueError(f"{file} is no table, so it takes no options for CSV files")
+    yield from _inputs_in(file, description)
+
+
+def _inputs_in(file: Path, description: ImageDescription | SequenceDescription) -> Iterator[Example]:
     for index, row in enumerate(row for batch in input_batches(file, description) for row in batch):
-        yield {"file": str(file)} | ({"index": index} if ending(file) in _ARRAYS else {}), row
+        yield {"file": str(file)} | ({"index": index} if ending(file) in ARRAY_ENDINGS else {}), row
 
 
 def _texts_in(file: Path, description: LabelledDescription, table: TableOptions) -> Iterator[Example]:
@@ -109,13 +138,21 @@ def _texts_in(file: Path, description: LabelledDescription, table: TableOptions)
     if not file.exists():
         raise FileNotFoundError(f"{file} does not exist; to classify a text itself, put --text before it")
     if ending(file) in TABLE_ENDINGS or table != _NO_OPTIONS:
-        rows = read_columns(file, table, description.classes, [], labelled=False, usual=description.table.text_column)
+        # JSON has only one reading, which the first version lacked.
+        reading = Reading(description.version if is_table(file.name, 1) else VERSION, skip_bad=True)
+        finder = PictureFinder(file.parent, searches=False)
+        sheet = read_sheet(file, table, reading, finder, description.task, usual=description.table)
+        if sheet.pictures:
+            raise ValueError(
+                f"{file} names image files, but the run reads texts; if they are texts, give --text-column"
+            )
+        rows = sheet.rows
     else:
         rows = [Row(line, [text.strip()]) for line, text in enumerate(read_lines(file), 1)]
     return _encoded([{"file": str(file), "line": line, "text": text} for line, (text,) in rows if text], description)
 
 
-def _encoded(sources: list[dict[str, Any]], description: TextDescription) -> Iterator[Example]:
+def _encoded(sources: list[dict[str, Any]], description: LabelledDescription) -> Iterator[Example]:
     return zip(sources, encode_texts([source["text"] for source in sources], description)[0], strict=True)
 
 
@@ -139,7 +176,7 @@ def generate(
     if description.kind == "masked":
         raise ValueError(f"{run} is an encoder, which writes no text; fine-tune it with `train --init`")
     if description.kind != "text" or not isinstance(description, TextDescription):
-        raise ValueError(f"{run} is a classifier, which writes no text; use `translution predict`")
+        raise ValueError(f"{run} is a classifier or a regressor, which writes no text; use `translution predict`")
     tokenizer = description.tokenizer
     ids = tokenizer.encode(_as_read(prompt))
     if not ids and tokenizer.end is None:

@@ -7,6 +7,7 @@ import torch
 
 from translution.memory import free_memory, in_bytes
 from translution.models.base import Model
+from translution.models.config import ViTConfig
 from translution.models.memory import check_memory
 from translution.training.options import TrainOptions
 from translution.training.parallel import is_sharded
@@ -57,6 +58,16 @@ def check_fits(model: Model, options: TrainOptions, world: World, examples: int)
             f"has {in_bytes(free - 0.75 * state)} free beside the model; "
             "use --accumulate, --activation-checkpointing or a smaller --batch-size"
         )
+    if isinstance(model.config, ViTConfig):
+        # A process loads its whole share of a batch, and the stem copies each piece into patches.
+        loaded = examples * options.execution.accumulate
+        inputs = 4 * neighbours * (loaded + examples) * model.config.channels * math.prod(model.config.image_size)
+        host = free_memory(torch.device("cpu"))
+        if host is not None and inputs > host:
+            raise MemoryError(
+                f"a batch of {loaded:,} inputs needs at least {in_bytes(inputs)}, but {in_bytes(host)} of memory is "
+                "free; use a smaller --batch-size or --image-size"
+            )
 
 
 def _count(module: torch.nn.Module) -> int:

@@ -22,8 +22,8 @@ class Architecture:
     """The model. What is left unset follows the data and the model's size."""
 
     model: str | None = None
-    """vit-, gpt- or encoder-, then a, b, c, base or large; or a rival paper's, such as gmlp-ti. Unset: vit-a for images
-    and volumes, gpt-a for text, encoder-a for labelled texts."""
+    """vit-, gpt- or encoder-, then a, b, c, base or large; or a rival paper's, such as gmlp-ti. Unset: vit-a for
+    images, volumes and sequences, gpt-a for text, encoder-a for labelled texts."""
     mixer: str | None = None
     """Such as translution, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha."""
     dim: int | None = None
@@ -37,9 +37,10 @@ class Architecture:
     mlp_dim: int | None = None
     """Hidden width of the MLP. Unset: 4 * dim."""
     patch_size: tuple[int, ...] | None = None
-    """Pixels a patch, such as 12 or 4x2. Unset: what gives about 64 patches."""
+    """Pixels or steps a patch, such as 12 or 4x2. Unset: what gives about 64 patches."""
     stem: str | None = None
-    """patch (the paper's, and the default), linear (keeps each patch's brightness) or polyphase (follows shifts)."""
+    """patch (the paper's, and the default for images), linear (keeps each patch's brightness, and is the default for
+    sequences) or polyphase (follows shifts)."""
     positions: str | None = None
     """Learned absolute positions: auto (the default: if a mixer asks for them), learned or none."""
     norm: str | None = None
@@ -72,7 +73,8 @@ class Recipe:
     epoch_size: int | None = None
     """Examples that count as one epoch. Unset: the whole training split."""
     batch_size: int | None = None
-    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, 32 texts or 16 windows."""
+    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, 32 texts or sequences, or
+    16 windows."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """muon updates the blocks' matrices, and tables row by row, with Muon; and all else with AdamW."""
     lr: float = 1e-3
@@ -87,9 +89,14 @@ class Recipe:
     """bfloat16 turns autocast on. Weights and the optimiser stay float32."""
     seed: int = 0
     """Decides the first weights, the batches, augmentation and dropout."""
+    metric: str | None = None
+    """The validation metric that chooses RUN/best, by its name in `evaluate --json`. Unset: accuracy, micro_f1, rmse or
+    perplexity, by the task."""
+    patience: int | None = None
+    """Stop after this many validations in a row that do not improve --metric. Unset: never."""
 
     def __post_init__(self) -> None:
-        _check_fields(self, steps=1, epoch_size=1, batch_size=1, seed=0)
+        _check_fields(self, steps=1, epoch_size=1, batch_size=1, seed=0, patience=1)
         for name, most in (("steps", MAX_STEPS), ("batch_size", MAX_BATCH), ("seed", 2**63 - 1)):
             if (getattr(self, name) or 0) > most:
                 raise ValueError(f"{name} must be at most {most:,}, got {getattr(self, name)}")

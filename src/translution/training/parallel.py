@@ -6,6 +6,7 @@ Every change is made in place, so the model's keys stay those of a plain one.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from translution.models.base import Model
+from translution.models.storage import save_state
 from translution.training.options import Execution
 from translution.training.world import World
 
@@ -87,6 +89,14 @@ def gather(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
         if world.first:
             gathered[name] = tensor.cpu().contiguous()
     return gathered
+
+
+def save_weights(model: Model, folder: Path, world: World) -> None:
+    """Writes the folder's config.json and model.safetensors. Every process must call."""
+    weights = gather(dict(model.named_parameters()), world)
+    with world.together():
+        if world.first:
+            save_state(model.config, weights, folder)
 
 
 @torch.no_grad()

@@ -3,13 +3,16 @@
 import json
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from tqdm import tqdm
 
-from translution.training.evaluation import describe
+from translution.atomic import writing
+from translution.report.text import printable, some
+from translution.tasks.metrics import brief, describe
 from translution.training.folder import LOG, TENSORBOARD, rewind_log
 from translution.training.options import Execution
 
@@ -39,19 +42,32 @@ class Progress:
 
     def __enter__(self) -> Self:
         if self.folder is not None:
-            rewind_log(self.folder, self.start)
-            self._log = self._files.enter_context((self.folder / LOG).open("a", encoding="utf-8", buffering=1))
-            if self.execution.tensorboard:
-                writer = tensorboard_writer()(str(self.folder / TENSORBOARD), purge_step=self.start + 1)
-                self._board = self._files.enter_context(writer)
+            if damaged := rewind_log(self.folder, self.start):
+                self._say(f"Dropped the damaged line {some(damaged)} of {self.folder / LOG}.")
+            self._open(self.folder, purge_step=self.start + 1)
         hidden = self.silent or not sys.stderr.isatty()
-        bar = tqdm(total=self.steps, initial=self.start, unit="step", dynamic_ncols=True, disable=hidden)
-        self._bar = self._files.enter_context(bar)
+        self._bar = tqdm(total=self.steps, initial=self.start, unit="step", dynamic_ncols=True, disable=hidden)
         self._began = self._last_line = time.monotonic()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._bar.close()
         self._files.close()
+
+    @contextmanager
+    def moving_to(self, folder: Path) -> Iterator[None]:
+        """Closes the files while they are moved."""
+        self._files.close()
+        yield
+        self.folder = folder
+        self._open(folder)
+
+    def _open(self, folder: Path, purge_step: int | None = None) -> None:
+        self._log = self._files.enter_context((folder / LOG).open("ab", buffering=0))
+        if self.execution.tensorboard:
+            self._board = self._files.enter_context(
+                tensorboard_writer()(str(folder / TENSORBOARD), purge_step=purge_step)
+            )
 
     def trained(self, step: int, *, loss: float, lr: float, grad_norm: float, seconds: float) -> None:
         if step % self.execution.log_every == 0 or step in (1, self.steps):
@@ -67,17 +83,20 @@ class Progress:
             self._last_line = now
 
     def validated(self, step: int, metrics: dict[str, Any], *, seconds: float) -> None:
-        self._record(step, "val", metrics, seconds)
+        self._record(step, "val", brief(metrics), seconds)
         if step < self.steps:  # the caller gets the last ones as its result
             self._say(f"step {step:,}: validation {describe(metrics)}")
 
     def _say(self, line: str) -> None:
         if not self.silent:
-            tqdm.write(line, file=sys.stderr)
+            tqdm.write(printable(line), file=sys.stderr)
 
     def _record(self, step: int, split: str, values: dict[str, Any], seconds: float) -> None:
         if self._log is not None:
-            self._log.write(json.dumps({"step": step, "split": split, **values, "seconds": round(seconds, 4)}) + "\n")
+            line = json.dumps({"step": step, "split": split, **values, "seconds": round(seconds, 4)}).encode() + b"\n"
+            with writing(self._log.name):
+                while line:
+                    line = line[self._log.write(line) :]
         if self._board is not None:
             for name, value in values.items():
                 if isinstance(value, float):

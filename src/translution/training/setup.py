@@ -6,7 +6,10 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+from translution.checks import one_of
 from translution.data.batches import TrainBatches
+from translution.data.description import GridDescription, SequenceDescription
+from translution.data.files import VERSION
 from translution.data.loading import HOLDS, Data, open_data
 from translution.mixers.spec import format_value
 from translution.models.config import ModelConfig
@@ -19,8 +22,8 @@ from translution.training.options import MAX_STEPS, Architecture, TrainOptions
 DEFAULT_STEPS = 1000
 PATCHES = 64
 _NO_PATCH = "no patch size suits images of"
-FAMILY = {"images": "vit", "text": "gpt", "masked": "encoder", "labelled": "encoder"}
-BATCH_SIZE = {"images": 64, "text": 16, "masked": 16, "labelled": 32}
+FAMILY = {"images": "vit", "sequences": "vit", "text": "gpt", "masked": "encoder", "labelled": "encoder"}
+BATCH_SIZE = {"images": 64, "sequences": 32, "text": 16, "masked": 16, "labelled": 32}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class RunSetup:
     batch_size: int
     batches: TrainBatches
     eval_every: int
+    metric: str
     notes: list[str]
 
     def identity(self) -> dict[str, Any]:
@@ -44,24 +48,31 @@ class RunSetup:
         )
 
 
-def open_for(source: str | os.PathLike[str], options: TrainOptions) -> Data:
-    """Opens data for the chosen model. Images that no patch size suits are resized a little."""
+def open_for(source: str | os.PathLike[str], options: TrainOptions, version: int = VERSION) -> Data:
+    """Opens data for the chosen model. Images that no patch size suits are resized a little, and sequences padded."""
     architecture = options.architecture
-    data = open_data(os.fspath(source), options.inputs, kind=_kind_wanted(architecture))
+    data = open_data(os.fspath(source), options.inputs, kind=_kind_wanted(architecture), version=version)
+    if isinstance(data.description, SequenceDescription):
+        (length,) = data.description.image_size
+        patch_size = (
+            load_config(architecture.init).to_dict()["patch_size"] if architecture.init else architecture.patch_size
+        )
+        patch = (patch_size or choose_patch((length,))[0])[0]
+        return data.described(replace(data.description, image_size=(patch * math.ceil(length / patch),)))
     if data.description.kind != "images" or architecture.init or architecture.patch_size or options.inputs.image_size:
         return data
     size = data.description.model_options()["image_size"]
     if (fitted := choose_patch(size)[1]) == tuple(size):
         return data
-    data = open_data(data.path, replace(options.inputs, image_size=fitted), kind="images")
+    data = open_data(data.path, replace(options.inputs, image_size=fitted), kind="images", version=version)
     data.notes.append(f"Resizing the images to {format_value(fitted)}, since {_NO_PATCH} {format_value(size)}.")
     return data
 
 
-def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions) -> RunSetup:
+def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions, version: int = VERSION) -> RunSetup:
     architecture, recipe = options.architecture, options.recipe
     wanted = _kind_wanted(architecture)
-    data = source if isinstance(source, Data) else open_for(source, options)
+    data = source if isinstance(source, Data) else open_for(source, options, version)
     kind = data.description.kind
     if wanted is not None and FAMILY[wanted] != FAMILY[kind]:
         raise ValueError(f"{data.path} holds {HOLDS[kind]}, but the model reads {HOLDS[wanted]}")
@@ -71,8 +82,8 @@ def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions) -> 
     else:
         name = architecture.model or f"{FAMILY[kind]}-a"
         patch_size = architecture.patch_size
-        if kind == "images":
-            size = data.description.model_options()["image_size"]
+        if isinstance(data.description, GridDescription):
+            size = data.description.image_size
             if patch_size is None:
                 patch_size, fitted = choose_patch(size)
                 if fitted != tuple(size):
@@ -89,8 +100,10 @@ def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions) -> 
     steps = recipe.steps or (DEFAULT_STEPS if recipe.epochs is None else max(1, round(recipe.epochs * epoch)))
     every = options.execution.eval_every
     eval_every = min(max(epoch, 500), 5000) if every is None else every or steps
+    metrics = data.description.task.metric_names
+    metric = one_of(f"--metric for {data.description.task.name}", recipe.metric or metrics[0], metrics)
     batches = TrainBatches(data.splits["train"], batch_size=batch_size, seed=recipe.seed, augment=options.augmentation)
-    return RunSetup(options, data, config, steps, batch_size, batches, eval_every, [*data.notes, *notes])
+    return RunSetup(options, data, config, steps, batch_size, batches, eval_every, metric, [*data.notes, *notes])
 
 
 def _kind_wanted(architecture: Architecture) -> str | None:
@@ -116,7 +129,9 @@ def choose_patch(size: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...
 
 def _fresh_config(options: TrainOptions, data: Data) -> ModelConfig:
     given = {name: value for name, value in vars(options.architecture).items() if value is not None}
-    if data.description.kind != "images":
+    if data.description.kind == "sequences":
+        given.setdefault("stem", "linear")  # a norm over a patch would erase the signal's level
+    elif data.description.kind != "images":
         for name in given.keys() & {"patch_size", "stem"}:
             raise ValueError(f"--{name.replace('_', '-')} is for images, but the data is text")
     if "pool" in given and data.description.kind == "text":

@@ -2,14 +2,14 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from translution.data.text import IGNORED
 from translution.models.base import Model
+from translution.tasks.base import IGNORED, cross_entropy
 from translution.training.feeding import logits_and_targets
 from translution.training.muon import Muon, hidden_matrices
 from translution.training.options import Recipe
@@ -47,18 +47,20 @@ def seed_dropout(seed: int, step: int, rank: int) -> None:
     torch.manual_seed(int.from_bytes(digest))
 
 
-def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Cross-entropy summed over the targets, which are ids or, after MixUp and CutMix, probabilities."""
-    targets = targets if targets.is_floating_point() else targets.flatten()
-    return F.cross_entropy(logits.flatten(0, -2).float(), targets, ignore_index=IGNORED, reduction="sum")
-
-
 def count_targets(targets: Tensor) -> int:
-    return len(targets) if targets.is_floating_point() else int((targets != IGNORED).sum())
+    """Ids that are not ignored, or else examples."""
+    return int((targets != IGNORED).sum()) if targets.dtype == torch.int64 else len(targets)
 
 
 def compute_gradient(
-    module: nn.Module, inputs: Tensor, targets: Tensor, world: World, *, pieces: int = 1, precision: str = "float32"
+    module: nn.Module,
+    inputs: Tensor,
+    targets: Tensor,
+    world: World,
+    *,
+    pieces: int = 1,
+    precision: str = "float32",
+    summed_loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy,
 ) -> Gradient:
     """Leaves on the parameters the gradient of the mean loss over all targets of all processes.
 

@@ -1,0 +1,125 @@
+"""The metrics that tasks share, how they rank, and how they are shown."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from translution.report.text import markdown_table, some
+from translution.tasks.base import Metrics
+
+_LISTED = 30  # rows of a table by class
+_BRIEF = 500  # keys
+_BY_CLASS = ("class", "examples", "recall", "precision", "f1")
+_BY_TARGET = ("target", "mae", "rmse", "r2", "baseline", "baseline_mae")
+
+
+class Metric(NamedTuple):
+    title: str
+    form: str
+    higher_is_better: bool
+
+
+METRICS = {
+    "loss": Metric("loss", ".4f", False),
+    "perplexity": Metric("perplexity", ".5g", False),
+    "accuracy": Metric("accuracy", ".2%", True),
+    "top5": Metric("top-5", ".2%", True),
+    "auc": Metric("AUC", ".4f", True),
+    "balanced_accuracy": Metric("balanced accuracy", ".2%", True),
+    "micro_f1": Metric("micro F1", ".4f", True),
+    "macro_f1": Metric("macro F1", ".4f", True),
+    "mae": Metric("MAE", ".4g", False),
+    "rmse": Metric("RMSE", ".4g", False),
+    "r2": Metric("R²", ".4f", True),
+}
+_BASELINES = {"accuracy": "the commonest class", "micro_f1": "the commonest classes", "rmse": "the mean"}
+
+
+def badness(metrics: Metrics, name: str) -> float:
+    """A metric with the sign under which lower is better. One that is undefined is worst."""
+    value = metrics[name]
+    return math.inf if value is None else -value if METRICS[name].higher_is_better else value
+
+
+def brief(metrics: Metrics) -> Metrics:
+    """For files that hold many results: without the figures for each class or target, if there are hundreds."""
+    return metrics if len(metrics) <= _BRIEF else {name: value for name, value in metrics.items() if "/" not in name}
+
+
+def for_each(name: str, figures: Metrics) -> Metrics:
+    """The figures of one class or target, under keys such as "recall/cat". Undefined ones are left out."""
+    return {f"{figure}/{name}": value for figure, value in figures.items() if value is not None}
+
+
+def auc(scores: Tensor, positive: Tensor) -> float | None:
+    """The chance that a positive outscores a negative, with ties as half. None if either kind is absent."""
+    negatives, positives = scores[~positive].sort().values, scores[positive]
+    if not len(negatives) or not len(positives):
+        return None
+    beaten = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
+    return int(beaten.sum()) / (2 * len(positives) * len(negatives))
+
+
+def per_class(classes: Sequence[str], actual: Tensor, guessed: Tensor, right: Tensor) -> Metrics:
+    """From the examples that have each class, that were given it, and both."""
+    metrics: Metrics = {}
+    for name, has, given, both in zip(classes, actual.tolist(), guessed.tolist(), right.tolist(), strict=True):
+        fractions = {"recall": (both, has), "precision": (both, given), "f1": (2 * both, has + given)}
+        metrics |= for_each(name, {"examples": has} | {key: a / b for key, (a, b) in fractions.items() if b})
+    return metrics
+
+
+def shares(classes: Sequence[str], values: np.ndarray) -> str:
+    """The commonest classes with their shares, and the rarest."""
+    listed = [f"{classes[index]!r} {100 * values[index]:.3g}%" for index in np.argsort(-values, kind="stable")]
+    return some(listed, 10) + (f", down to {listed[-1]}" if len(listed) > 10 else "")
+
+
+def describe(metrics: Metrics) -> str:
+    """The metrics as one line."""
+    if "perplexity" in metrics:
+        unit, loss = metrics["unit"], metrics["loss"]
+        return (
+            f"loss {loss:.4f}, perplexity {metrics['perplexity']:.5g} per {unit}, "
+            f"{loss / math.log(2):.3f} bits a {unit} ({metrics['tokens']:,} {unit}s)"
+        )
+    line = ", ".join(shown(name, metrics[name]) for name in METRICS if name in metrics)
+    line += f" ({metrics['examples']:,} examples)"
+    if "baseline" not in metrics:  # in the result of an older run
+        return line
+    name = next(name for name in _BASELINES if name in metrics)
+    beaten = badness(metrics, name) < badness({name: metrics["baseline"]}, name)
+    verdict = "the baseline," if beaten else "NO BETTER than the baseline:"
+    return f"{line}; {verdict} always answering {_BASELINES[name]}{',' * beaten} has {shown(name, metrics['baseline'])}"
+
+
+def shown(name: str, value: float | None) -> str:
+    title, form, _ = METRICS[name]
+    if value is None:
+        return f"no {title}, as {'one class is absent' if name == 'auc' else 'the target never varies'}"
+    return f"{title} {value:{form}}"
+
+
+def tables(metrics: Metrics) -> Iterator[str]:
+    """The figures for each class or target. Of many it shows those with the lowest F1 or R²."""
+    found: dict[str, Metrics] = {}
+    for key, value in metrics.items():
+        figure, slash, name = key.partition("/")
+        if slash:
+            found.setdefault(name, {})[figure] = value
+    if not (rows := [*found.items()]):
+        return
+    if len(rows) > _LISTED:
+        yield f"The {_LISTED} worst of {len(rows):,}; --json gives all."
+        rows = sorted(rows, key=lambda row: row[1].get("f1", row[1].get("r2", math.inf)))[:_LISTED]
+    title, *figures = _BY_TARGET if "rmse" in metrics else _BY_CLASS
+    cells = [[name, *(_cell(row.get(figure)) for figure in figures)] for name, row in rows]
+    yield markdown_table([[title, *figures], *cells], left=1).rstrip("\n")
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
