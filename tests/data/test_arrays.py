@@ -46,6 +46,20 @@ def test_keys_layouts_and_types_give_the_same_examples(saved, writer, arrays):
     torch.testing.assert_close(everything(data), everything(clean))
 
 
+@pytest.mark.parametrize("values", [LABELS / 2, np.stack([LABELS * 10, 7 - LABELS], 1)], ids=["one", "several"])
+def test_fractions_and_rows_of_numbers_are_regressed(saved, values):
+    data = open_data(saved(x_train=PIXELS, y_train=values, x_val=PIXELS, y_val=values))
+    assert data.description.task.name == "regression"
+    np.testing.assert_allclose(data.description.task.predictions(everything(data)[1]), values.reshape(12, -1), 0, 1e-5)
+
+
+def test_rows_of_flags_are_several_labels(saved):
+    flags = np.stack([LABELS > 0, LABELS > 1, np.arange(12) % 2], 1)
+    data = open_data(saved(x_train=PIXELS, y_train=flags, x_val=PIXELS, y_val=flags))
+    assert data.description.task.name == "multilabel"
+    assert everything(data)[1].tolist() == flags.tolist()
+
+
 def test_volumes_are_resized_and_standardised(saved):
     volumes = np.random.default_rng(0).normal(-500, 300, (12, 6, 8, 10)).astype(np.float32)
     path = saved(volumes=volumes, labels=LABELS)
@@ -71,8 +85,8 @@ def test_an_ambiguous_shape_asks_for_the_layout(saved, refused):
         ({"pictures": PIXELS, "kinds": LABELS}, "pictures, kinds"),
         ({"x": PIXELS, "images": PIXELS, "y": LABELS}, "keep one"),
         ({"x": PIXELS, "y": LABELS[:5]}, "12 examples but 5 labels"),
-        ({"x": PIXELS, "y": LABELS / 2}, "0.5"),
-        ({"x": PIXELS, "y": np.ones((12, 14))}, "14 labels per example"),
+        ({"x": PIXELS, "y": np.where(LABELS, LABELS / 2, np.nan)}, "nan for example 0"),
+        ({"x": PIXELS, "y": PIXELS[..., 0]}, "segmentation is not offered"),
         ({"x": PIXELS, "y": LABELS.astype(object)}, "pickled"),
         ({"x": PIXELS.reshape(12, -1), "y": LABELS}, "reshape"),
         ({"x": PIXELS[:0], "y": LABELS[:0]}, "no examples"),

@@ -3,6 +3,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -75,11 +76,16 @@ def test_a_workers_error_is_still_one_line(tmp_path, write_images, refused):
     write_images(tmp_path, "train/a/0.png", "train/b/0.png", "val/a/0.png")
     batches = TrainBatches(open_data(tmp_path).split("train"), batch_size=2, seed=0)
     (tmp_path / "train/b/0.png").write_bytes(b"")
+    others = set(multiprocessing.active_children())
     refused(lambda: list(batches.stream(0, 2, workers=1)), "b/0.png is empty")
+    assert set(multiprocessing.active_children()) <= others
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker cannot tell who sent a signal")
-def test_workers_outlive_a_signal_to_the_job_but_not_their_parents(tmp_path):
+def test_workers_outlive_a_signal_to_the_job_but_not_their_parents(tmp_path, monkeypatch):
+    # A worker may have threads from before it is set up, as when it collects its parent's garbage.
+    early = lambda count: threading.Thread(target=threading.Event().wait, daemon=True).start()  # noqa: E731
+    monkeypatch.setattr(torch, "set_num_threads", early)
     others = set(multiprocessing.active_children())
     stream = TrainBatches(arrays(tmp_path, (6, 6)), batch_size=2, seed=0).stream(0, 20, workers=1)
     next(stream)
@@ -132,7 +138,7 @@ def test_soft_targets_are_each_classs_share_of_the_input(augment, size):
     inputs = torch.eye(3)[labels].view(4, 3, *[1] * len(size)).expand(4, 3, *size)  # a channel for each class
     shares = set()
     for _ in range(10):
-        blend, targets = mixed(inputs, labels, 3, augment, random)
+        blend, targets = mixed(inputs, torch.eye(3)[labels], augment, random)
         torch.testing.assert_close(blend.flatten(2).mean(2), targets)
         assert ((blend == 0) | (blend == 1)).all() == bool(augment.cutmix)
         shares.add(targets[0, 0].item())
@@ -143,7 +149,7 @@ def test_impossible_batches_are_refused(tmp_path, refused):
     (tmp_path / "a.txt").write_text("a short text of some kind")
     text = open_data(tmp_path / "a.txt").split("train")
     refused(lambda: TrainBatches(text, batch_size=2, seed=0), "a.txt", "--context")
-    refused(lambda: TrainBatches(text, batch_size=2, seed=0, augment=PAPER), "is text")
+    refused(lambda: TrainBatches(text, batch_size=2, seed=0, augment=PAPER), "augmentation is for images", "a.txt")
     refused(lambda: TrainBatches(arrays(tmp_path, (5, 6, 7)), batch_size=2, seed=0, augment=PAPER), "rand_augment")
     refused(lambda: Augment(mixup=float("nan")), "mixup")
     refused(lambda: DataOptions(context=10**9), "context", "16,777,216")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from translution.data import folders
+from translution.data import picture_files
 from translution.data.inputs import read_inputs
 from translution.data.loading import open_data, reopen_data
 from translution.data.options import DataOptions
@@ -105,6 +105,7 @@ def test_colour_modes_give_what_a_viewer_shows(tmp_path):
     inputs = data.split("train").examples(range(len(cases)))[0].mean((2, 3))
     shown = (inputs * torch.tensor(data.description.std) + torch.tensor(data.description.mean)) * 255
     assert (shown - torch.tensor([colour for _, colour in cases.values()])).abs().max() < 2.5
+    assert any("2 of 9 images" in note and "as a viewer shows them" in note for note in data.notes)
 
 
 def test_exif_rotation_in_training_and_prediction(tmp_path, write_images):
@@ -155,7 +156,7 @@ def test_corrupt_images_are_named_before_training_or_counted(damaged, refused):
 
 
 def test_past_the_screened_files_a_corrupt_image_is_named_when_read(damaged, refused, monkeypatch):
-    monkeypatch.setattr(folders, "SCREENED_FILES", 10)
+    monkeypatch.setattr(picture_files, "SCREENED_FILES", 10)
     data = open_data(damaged)
     refused(lambda: [targets(split) for split in data.splits.values()], "half.jpg", "truncated")
 

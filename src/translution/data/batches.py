@@ -10,6 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ class TrainBatches:
         if workers == 0:
             yield from (self.get(step, rows) for step in range(start, stop))
             return
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _sigterm_blocked():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
             loader = iter(
                 DataLoader(
@@ -95,10 +96,13 @@ class TrainBatches:
                     generator=torch.Generator(),  # or it would draw from the global one
                 )
             )
-        for batch in loader:
-            if isinstance(batch, Exception):
-                raise batch
-            yield batch[0], batch[1]
+        try:
+            for batch in loader:
+                if isinstance(batch, Exception):
+                    raise batch
+                yield batch[0], batch[1]
+        finally:
+            del loader  # or an error's traceback would keep its workers running
 
     def _random(self, stream: int, *place: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=(stream, *place)))
@@ -133,6 +137,19 @@ class _Steps(Dataset):
             return self.batches.get(step, self.rows)
         except (ValueError, OSError) as error:
             return error  # raised here, it would reach the user with a traceback pasted into its message
+
+
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Workers inherit this. So does any thread that one starts before `_leave_signals_to_parent` has run."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _leave_signals_to_parent(worker: int) -> None:

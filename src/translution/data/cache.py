@@ -40,16 +40,11 @@ def cached(key: str, write: Callable[[BinaryIO], object]) -> Path:
     limit = _limit()
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
+        with _lock(entry):
             if path := _intact(entry):
                 return path
             shutil.rmtree(entry, ignore_errors=True)
-            entry.mkdir()
-            with staging(entry) as folder:
-                with (folder / key).open("wb") as file:
-                    write(file)
-                publish(folder / key, path := entry / _hashed(folder / key))
-            _hold(path)
+            _hold(path := _filled(entry, write))
     except OSError as error:
         raise OSError(f"could not fill the cache {entry.parent} (TRANSLUTION_CACHE moves it): {error}") from error
     _evict(entry.parent, limit)
@@ -77,6 +72,24 @@ def remembered(files: Iterable[str | Path], about: object, compute: Callable[[],
 
 def file_digest(path: Path) -> str:
     return remembered([path], "file", lambda: _hashed(path))
+
+
+def _lock(entry: Path, timeout: float = -1) -> FileLock:
+    """Entries share locks, since a lock's file can never be deleted safely."""
+    return FileLock(entry.with_name(f"{entry.name[:2]}.lock"), timeout=timeout)
+
+
+def _filled(entry: Path, write: Callable[[BinaryIO], object]) -> Path:
+    entry.mkdir()
+    try:
+        with staging(entry) as folder:
+            with (written := folder / entry.name).open("wb") as file:
+                write(file)
+            publish(written, path := entry / _hashed(written))
+    except BaseException:
+        shutil.rmtree(entry, ignore_errors=True)
+        raise
+    return path
 
 
 def _hashed(path: Path) -> str:
@@ -120,7 +133,7 @@ def _evict(folder: Path, limit: float) -> None:
         with suppress(OSError):
             entries.append((entry.stat().st_mtime_ns, entry))
     for _, entry in sorted(entries, reverse=True):
-        with suppress(OSError, Timeout), FileLock(entry.with_suffix(".lock"), timeout=0):
+        with suppress(OSError, Timeout), _lock(entry, timeout=0):
             files = [*entry.glob("[!.]*")]
             limit -= sum(file.stat().st_size for file in files)
             if files and limit >= 0:

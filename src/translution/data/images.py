@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from translution.data.description import ImageDescription
 from translution.data.files import Reading
 from translution.data.options import DataOptions
-from translution.data.picture_files import PictureFiles
+from translution.data.picture_files import SCREENED_FILES, PictureFiles
+from translution.data.pictures import DEEP
 from translution.data.pixels import centre_box, check_range, conformed, decode_size, fitted, normalised
 from translution.data.sources import SEQUENCES, ArraySource, Source
 from translution.data.split import SourceSplit, spread
@@ -59,11 +61,11 @@ def _places(count: int, axes: int) -> np.ndarray:
 def describe_images(source: Source, task: LabelledTask, options: DataOptions, reading: Reading) -> ImageDescription:
     """Settles what the options leave open, from a sample of the training examples."""
     name, sample = source.labels.name, spread(len(source.labels), _SAMPLED)
-    deep = source.deep if isinstance(source, PictureFiles) else []
+    deep = _read_deep(source, reading.notes) if isinstance(source, PictureFiles) else []
     sample += sorted({deep[index] for index in spread(len(deep), _SAMPLED)} - {*sample})
     shapes, peaks = [], []
     for index in sample:
-        example = source.read(index, 2 * _LARGEST_DEFAULT)
+        example = source.read(index, 2 * _LARGEST_DEFAULT, bool(deep))
         shapes.append(example.shape)
         peaks += [] if example.dtype == np.uint8 else [float(np.abs(example.astype(np.float32)).max())]
     peak = max(peaks, default=255)
@@ -95,6 +97,20 @@ def describe_images(source: Source, task: LabelledTask, options: DataOptions, re
     )
     _tell_losses(shapes, description, reading.notes)
     return description if options.canvas else _standardised(ImageSplit(source, description), sample)  # black stays 0
+
+
+def _read_deep(source: PictureFiles, notes: list[str]) -> list[int]:
+    """The files whose values set the scale: none, if they are a few among 8-bit ones and a viewer could show them."""
+    deep, count = source.deep, min(len(source), SCREENED_FILES)
+    if not deep or len(deep) == count:
+        return deep
+    found = f"{len(deep):,} of {count:,} images in {source.labels.name} hold {DEEP}"
+    with suppress(ValueError):
+        if 2 * len(deep) < count and all(source.read(index, deep=False).size for index in deep):
+            notes.append(f"{found}, and are scaled to 8 bits as a viewer shows them.")
+            return []
+    notes.append(f"{found}: the largest value in those is read as white, like 255 in the others.")
+    return deep
 
 
 def _standardised(split: ImageSplit, sample: Sequence[int]) -> ImageDescription:
