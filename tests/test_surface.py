@@ -18,6 +18,7 @@ FORMATS = [
     "data.description",
     "training.folder",
     "training.checkpoint",
+    "training.best",
     "comparison.results",
     "cli.bench",
 ]
@@ -82,7 +83,7 @@ def surface():
         yield from members(family, model, MODEL_MEMBERS + OWN_MEMBERS.get(family, []))
     for name in FORMATS:
         module = import_module(f"translution.{name}")
-        yield f"format {module.FORMAT}: version {module.VERSION}"
+        yield from (f"format {module.FORMAT}: version {version}" for version in range(1, module.VERSION + 1))
 
 
 def test_the_public_surface_is_the_pinned_one():

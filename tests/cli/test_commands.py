@@ -29,15 +29,6 @@ from translution.training.options import TrainOptions
 LEARN = {"steps": 40, "lr": 2e-2, "dim": 16}
 
 
-@pytest.fixture
-def cli(capsys):
-    def call(*args, status=0):
-        assert main([str(arg) for arg in args]) == status
-        return capsys.readouterr()
-
-    return call
-
-
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """Photos and a text, and a run on each that has been moved since."""
@@ -64,7 +55,7 @@ def test_idx_files_train_on_a_static_canvas_and_are_scored_on_a_dynamic_one(cli,
     assert load(run).config.image_size == (24, 24)
     static = json.loads(cli("evaluate", run, tmp_path, "--json", "--split", "test").out)
     moved = json.loads(cli("evaluate", run, tmp_path, "--json", "--split", "test", "--canvas", "dynamic").out)
-    assert static.keys() == {"examples", "loss", "accuracy"}
+    assert static.keys() >= {"examples", "loss", "accuracy", "balanced_accuracy", "baseline", "recall/0"}
     assert static["examples"] == moved["examples"] == 8
     assert static["loss"] != moved["loss"]
     assert json.loads(cli("evaluate", run, tmp_path, "--json").out)["examples"] == 3

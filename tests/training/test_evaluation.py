@@ -6,7 +6,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score, top_k_accuracy_score
+from sklearn.metrics import (
+    balanced_accuracy_score,
+    precision_recall_fscore_support,
+    roc_auc_score,
+    top_k_accuracy_score,
+)
 
 from training import tiny
 from translution import load
@@ -33,7 +38,12 @@ def test_a_classifiers_metrics_equal_independent_ones_at_any_batch_size(classes,
         "examples": 37,
         "loss": F.cross_entropy(logits, targets).item(),
         "accuracy": (logits.argmax(1) == targets).double().mean().item(),
+        "balanced_accuracy": balanced_accuracy_score(targets, logits.argmax(1)),
+        "baseline": targets.bincount().max().item() / 37,
     }
+    by_class = precision_recall_fscore_support(targets, logits.argmax(1), zero_division=math.nan)
+    for figure, values in zip(("precision", "recall", "f1", "examples"), by_class, strict=True):
+        expected |= {f"{figure}/{name}": value for name, value in enumerate(values) if not math.isnan(value)}
     if classes == 2:
         expected["auc"] = roc_auc_score(targets, logits.softmax(1)[:, 1])
     else:

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 from dataclasses import replace
@@ -167,7 +168,7 @@ def test_a_file_that_turns_out_bad_is_named_and_costs_no_step(tmp_path):
     data = open_data(tiny.write_folders(tmp_path / "photos"))
     val = data.splits["val"]
     train(data, tmp_path / "whole", **tiny.IMAGES)
-    broken = replace(data, splits={**data.splits, "val": type(val)(val.source, val.description, val.members)})
+    broken = replace(data, splits={**data.splits, "val": copy.copy(val)})
 
     def fail(indices):
         raise ValueError("cannot read 7.png")

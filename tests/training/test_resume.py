@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from training import tiny
+from training.tiny import history, interrupt
 from translution import create_model, load, save
 from translution.models import storage
 from translution.training import checkpoint, folder, loop
@@ -17,17 +18,6 @@ from translution.training.folder import read_log
 from translution.training.loop import train
 
 OPTIONS = tiny.NOISY | {"eval_every": 2}
-
-
-def history(run):
-    return [{key: value for key, value in record.items() if key != "seconds"} for record in read_log(run)]
-
-
-def interrupt(data, out, step, number=signal.SIGTERM, **options):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"after step {step} ") as stop:
-        patch.setattr(loop, "seed_dropout", tiny.signal_at(step, number))
-        train(data, out, **options)
-    assert stop.value.number == number
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +117,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(writer, arrays, whole,
         patch.setattr(writer, "save_file", die_halfway)
         train(arrays, halfway, **OPTIONS, resume=True)
     load(halfway)
-    assert not [path for path in halfway.iterdir() if path.is_dir()]
+    assert [path.name for path in halfway.rglob("*") if path.is_dir()] == ["best"]
     train(arrays, halfway, **OPTIONS, resume=True)
     tiny.assert_same_weights(halfway, whole)
 

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from translution.training import loop
+from translution.training.folder import read_log
 
 MODEL = {"dim": 8, "depth": 2, "heads": 2, "mixer": "alpha:rank=2"}
 IMAGES = {**MODEL, "patch_size": 4, "batch_size": 6, "steps": 6, "quiet": True, "device": "cpu"}
@@ -74,7 +75,7 @@ def close_to(metrics, rel):
 
 
 def snapshot(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir() if path.is_file()}
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("[!.]*") if path.is_file()}
 
 
 def flags(options):
@@ -82,6 +83,17 @@ def flags(options):
     for name, value in options.items():
         words += [f"--{name.replace('_', '-')}"] + ([] if value is True else [str(value)])
     return words
+
+
+def history(run):
+    return [{key: value for key, value in record.items() if key != "seconds"} for record in read_log(run)]
+
+
+def interrupt(data, out, step, number=signal.SIGTERM, **options):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"after step {step} ") as stop:
+        patch.setattr(loop, "seed_dropout", signal_at(step, number))
+        loop.train(data, out, **options)
+    assert stop.value.number == number
 
 
 def signal_at(step, number=signal.SIGTERM, *, group=False):

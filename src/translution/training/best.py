@@ -31,21 +31,23 @@ class Patience:
 
 
 def keep_if_best(
-    model: Model, description: Description, run: Path, world: World, *, step: int, metric: str, metrics: Metrics
+    model: Model, description: Description, run: Path, world: World, patience: Patience, metric: str, metrics: Metrics
 ) -> None:
     """Compares with what the folder holds, which after a kill may be from a later step than the checkpoint."""
-    held = read_best(run) if world.first else None
-    comparable = held and held["val"].get("examples") == metrics["examples"] and metric in held["val"]
-    beaten = not held or not comparable or badness(metrics, metric) < badness(held["val"], metric)
+    if held := read_best(run) if world.first else None:
+        comparable = held["val"].get("examples") == metrics["examples"] and metric in held["val"]
+        beaten = not comparable or badness(metrics, metric) < badness(held["val"], metric)
+    else:  # a damaged record must not cost better weights
+        beaten = patience.waited == 0 or not (run / BEST / WEIGHTS).exists()
     if not world.sum(world.first and beaten)[0]:
         return
     save_weights(model, run / BEST, world)
     with world.together():
         if world.first:
             save_description(description, run / BEST)
-            record = {"format": FORMAT, "version": VERSION, "step": step, "metric": metric, "val": brief(metrics)}
+            record = {"format": FORMAT, "version": VERSION, "step": patience.step, "metric": metric}
             with replacing(run / BEST / BEST_RECORD, STAGING) as path:
-                path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+                path.write_text(json.dumps(record | {"val": brief(metrics)}, indent=2) + "\n", encoding="utf-8")
 
 
 def read_best(run: Path) -> Metrics | None:

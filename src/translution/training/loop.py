@@ -168,8 +168,7 @@ class _Training:
         self._require_finite("validation loss", metrics["loss"])
         self.progress.validated(at.step, metrics, seconds=at.clock.seconds)
         at.patience.observe(at.step, badness(metrics, setup.metric))
-        description = setup.data.description
-        keep_if_best(self.model, description, self.work, self.world, step=at.step, metric=setup.metric, metrics=metrics)
+        keep_if_best(self.model, setup.data.description, self.work, self.world, at.patience, setup.metric, metrics)
         return metrics
 
     def _checkpoint(self) -> None:
