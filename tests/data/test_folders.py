@@ -81,6 +81,24 @@ def test_wrong_layouts_are_named(tmp_path, write_images, refused, files, cause):
     refused(lambda: open_data(write_images(tmp_path, *files)), tmp_path, cause)
 
 
+@pytest.mark.parametrize(("masks", "name"), [("masks", "{}.png"), ("Annotations", "{}_mask.png")])
+def test_images_beside_their_masks_are_refused_but_classes_may_share_names(
+    tmp_path, write_images, refused, masks, name
+):
+    write_images(tmp_path, *(file for n in range(4) for file in (f"images/{n}.jpg", f"{masks}/{name.format(n)}")))
+    refused(lambda: open_data(tmp_path), masks, "segmentation is not offered", "--task classification")
+    assert len(open_data(tmp_path, DataOptions(task="classification")).description.task.classes) == 2
+    (tmp_path / "images").rename(tmp_path / "cat")
+    (tmp_path / masks).rename(tmp_path / "dog")
+    assert open_data(tmp_path).description.task.classes == ("cat", "dog")
+
+
+def test_a_class_named_train_with_a_folder_for_each_year(tmp_path, write_images):
+    years = ("bus/2020", "car/2020", "train/2020", "train/2021")
+    write_images(tmp_path, *(f"{folder}/{n}.png" for folder in years for n in range(2)))
+    assert open_data(tmp_path).description.task.classes == ("bus", "car", "train")
+
+
 def test_colour_modes_give_what_a_viewer_shows(tmp_path):
     orange, palette = (255, 128, 0), Image.new("P", (8, 8), 1)
     palette.putpalette([0, 0, 0, *orange])

@@ -15,7 +15,7 @@ from translution.data.batches import TrainBatches
 from translution.data.loading import open_data
 from translution.data.options import DataOptions
 
-data = open_data(sys.argv[1], DataOptions(tokenizer=sys.argv[2] or None))
+data = open_data(sys.argv[1], DataOptions(tokenizer=sys.argv[2] or None, layout=sys.argv[3] if sys.argv[3:] else None))
 for batch in TrainBatches(data.split("train"), batch_size=64, seed=0).stream(0, 50):
     pass
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
@@ -55,9 +55,21 @@ def images(folder, scale):
     return folder, ""
 
 
+def sequences(folder, scale):
+    np.savez(folder / "a.npz", x=np.ones((1000 * scale, 500, 10), np.float32), y=np.arange(1000 * scale) % 2)
+    return folder, "", "NTC"
+
+
+def image_table(folder, scale):
+    images(folder, scale)
+    rows = (f"{name}/{index}.jpg,{name}\n" for name in "ab" for index in range(1000 * scale))
+    (folder / "labels.csv").write_text("file,label\n" + "".join(rows))
+    return folder / "labels.csv", ""
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("write", [text, tokenised_text, token_file, arrays, images])
+@pytest.mark.parametrize("write", [text, tokenised_text, token_file, arrays, images, sequences, image_table])
 def test_peak_memory_is_flat_when_the_data_grows_tenfold(tmp_path, write):
     peaks = []
     for scale in (1, 10):

@@ -1,7 +1,8 @@
-"""Labelled texts in CSV and TSV files, as people save them."""
+"""Labelled texts in CSV, TSV and JSONL files, as people save them."""
 
 import csv
 import io
+import json
 
 import numpy as np
 import pytest
@@ -59,12 +60,40 @@ FORMS = {
     "pandas' index": saved([("", "text", "label"), *((n, *row) for n, row in enumerate(ROWS))]),
     "an id and no header": saved([(n + 17, *row) for n, row in enumerate(ROWS)]),
     "two files joined": saved(HEADED[:4]) + saved([HEADED[0], *HEADED[4:]]),
+    "R's row names": saved([HEADED[0], *((n, *row) for n, row in enumerate(ROWS, 1))], delimiter="\t"),
+    "R's defaults": saved(
+        [HEADED[0], *((n, *row) for n, row in enumerate(ROWS, 1))],
+        delimiter=" ",
+        quoting=csv.QUOTE_ALL,
+        doublequote=False,
+        escapechar="\\",
+    ),
+}
+RECORDS = [{"id": n, "text": text, "label": label} for n, (text, label) in enumerate(ROWS)]
+JSON_FORMS = {
+    "an object a line": "".join(json.dumps(record) + "\n" for record in RECORDS),
+    "a BOM, CRLF and empty lines": "\ufeff" + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in RECORDS),
+    "keys in any order": "\n".join(json.dumps(record, sort_keys=n % 2) for n, record in enumerate(RECORDS)),
+    "one array": json.dumps(RECORDS, indent=2),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_same_rows(tmp_path, form):
     assert read(tmp_path, FORMS[form]) == ROWS
+
+
+@pytest.mark.parametrize("form", JSON_FORMS)
+def test_each_form_of_json_gives_the_same_rows(tmp_path, form):
+    assert read(tmp_path, JSON_FORMS[form], "reviews.jsonl") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('{"text": "cut sho', "not JSON"), ('"words"', "expected an object"), ('{"text": "so so"}', "no label")],
+)
+def test_a_faulty_line_of_json_is_named(tmp_path, refused, line, cause):
+    refused(lambda: read(tmp_path, JSON_FORMS["an object a line"] + line, "a.jsonl"), "a.jsonl, line 7", cause)
 
 
 @settings(max_examples=60)
@@ -111,6 +140,27 @@ def test_a_faulty_file_is_named_with_its_cause(tmp_path, refused, text, words):
 
 def test_rows_without_a_label_are_skipped_when_asked(tmp_path):
     assert read(tmp_path, saved([*HEADED, ("unrated film", "")]), skip_bad=True) == ROWS
+
+
+def test_many_rows_without_a_label_are_no_title(tmp_path, refused):
+    text = saved([(f"unrated film {n}", "") for n in range(25)] + ROWS * 10)
+    refused(lambda: read(tmp_path, text, header="no"), "line 1:", "no label")
+
+
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(tmp_path):
+    rows, before = [*ROWS, ("very " * 50_000 + "long", "bad")], csv.field_size_limit()
+    assert read(tmp_path, saved(rows)) == rows
+    assert csv.field_size_limit() == before < len(rows[-1][0])
+
+
+def test_no_memory_for_a_table_is_one_line_with_the_file(tmp_path, monkeypatch, cli):
+    def exhausted(path):
+        raise MemoryError
+
+    monkeypatch.setattr(delimited, "pieces", exhausted)
+    (tmp_path / "a.csv").write_text(saved(HEADED), encoding="utf-8")
+    (line,) = cli("train", tmp_path / "a.csv", "--out", tmp_path / "run", status=1).err.splitlines()
+    assert "not enough memory" in line and "a.csv" in line
 
 
 def test_a_label_that_comes_once_is_pointed_out(tmp_path):

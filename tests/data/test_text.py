@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from translution.data import corpus
 from translution.data.batches import TrainBatches
+from translution.data.files import Reading
 from translution.data.loading import open_data, reopen_data
 from translution.data.options import DataOptions
 from translution.data.tokenizers import Bytes, open_tokenizer
@@ -146,6 +147,22 @@ def test_tokenising_in_pieces_equals_tokenising_whole(tmp_path, monkeypatch, bpe
     (root / "a.txt").write_text(TEXT * 3, "utf-8")
     (root / "b.txt").write_text("the fox")
     assert whole(root, tokenizer=bpe[0]) == bpe[1].encode(TEXT * 3 + "<|endoftext|>the fox").ids
+
+
+@settings(max_examples=20)
+@given(words=st.lists(st.sampled_from([" the", " fox", "\n", "  ", "1" * 40, "é", " 犬"]), min_size=1, max_size=30))
+def test_a_tokenizer_that_prepends_a_space_adds_no_token_at_a_cut(tmp_path, words):
+    text = ("".join(words) + " over") * (120_000 // len("".join(words) + " over"))
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    inner.train_from_iterator([*words, " over"], tokenizers.trainers.BpeTrainer(vocab_size=30, show_progress=False))
+    inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    tokenizer = open_tokenizer(str(tmp_path))
+    ((span,),) = corpus.read_texts(tmp_path / "a.txt", tokenizer, Reading()).values()
+    assert span.array.rows(0, len(span.array)).tolist() == inner.encode(text).ids
 
 
 def test_a_tokenizer_by_name(monkeypatch, bpe, refused):
