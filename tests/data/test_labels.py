@@ -44,6 +44,14 @@ def test_scores_are_regressed(opened, written, mark):
     np.testing.assert_allclose(values_of(data)[:51, 0], scores, atol=1e-5)
 
 
+@pytest.mark.parametrize(("last", "kept"), [("Summe,1800", 0), ("Average,30", 0), ("average,2.5", 1), ("so so,30", 1)])
+def test_a_row_of_totals_is_no_target(tmp_path, last, kept):
+    (tmp_path / "a.csv").write_text("text,score\n" + "".join(f"{text},{n}.5\n" for n, text in enumerate(TEXTS)) + last)
+    data = open_data(tmp_path / "a.csv")
+    assert sum(map(len, data.splits.values())) == len(TEXTS) + kept
+    assert any("Passed over" in note for note in data.notes) != kept
+
+
 def test_the_task_flag_overrides_what_the_labels_suggest(opened):
     assert opened(range(1, 6), "text,rating").description.task.name == "classification"
     np.testing.assert_allclose(values_of(opened(range(1, 6), task="regression"))[:5, 0], range(1, 6), atol=1e-5)

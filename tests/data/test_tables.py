@@ -60,6 +60,7 @@ FORMS = {
     "pandas' index": saved([("", "text", "label"), *((n, *row) for n, row in enumerate(ROWS))]),
     "an id and no header": saved([(n + 17, *row) for n, row in enumerate(ROWS)]),
     "two files joined": saved(HEADED[:4]) + saved([HEADED[0], *HEADED[4:]]),
+    "a Markdown fence": f"```csv\n{saved(HEADED)}```\n",
     "R's row names": saved([HEADED[0], *((n, *row) for n, row in enumerate(ROWS, 1))], delimiter="\t"),
     "R's defaults": saved(
         [HEADED[0], *((n, *row) for n, row in enumerate(ROWS, 1))],

@@ -30,7 +30,10 @@ class Row(NamedTuple):
 def read_lines(path: Path) -> list[str]:
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise ValueError(f"{path} is past the limit of {MAX_TABLE_BYTES:,} bytes for a file of texts; split it")
-    return io.StringIO("".join(pieces(path))).readlines()
+    lines = io.StringIO("".join(pieces(path))).readlines()
+    if len(lines) > 2 and lines[0].startswith("```") and lines[-1].strip() == "```":  # as pasted from Markdown
+        lines[0] = lines[-1] = "\n"
+    return lines
 
 
 @contextmanager

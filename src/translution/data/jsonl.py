@@ -24,7 +24,7 @@ def read_records(path: Path) -> tuple[list[str], list[Row]]:
 def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     lines = read_lines(path)
     found: Any = ((number, _parsed(path, line, number)) for number, line in enumerate(lines, 1) if line.strip())
-    if next(filter(str.strip, lines)).lstrip().startswith("["):
+    if next(filter(str.strip, lines), "").lstrip().startswith("["):
         found = enumerate(_parsed(path, "".join(lines), 1), 1)
     for number, record in found:
         if not isinstance(record, dict):

@@ -28,6 +28,7 @@ from translution.tasks.regression import Regression
 TABLE_ENDINGS = DELIMITED_ENDINGS | JSON_ENDINGS
 
 _MAX_TITLES = 3  # above rows that have no header
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|average|mean):?", re.IGNORECASE)
 _MORE_NAMES = (*QUANTITIES, "file", "filename", "file name", "path", "image", "tags")
 
 
@@ -83,6 +84,8 @@ def read_tables(
             labels = _labels(sheets)
             kind = type(known) if known else suggested_task(labels, asked)
             sheets = [_complete(sheet, reading, kind is MultiLabel) for sheet in sheets]
+            if kind is Regression:
+                sheets = [_without_totals(sheet, reading.notes) for sheet in sheets]
             labels = _labels(sheets)
             if known and is_unlabelled(labels, known):
                 raise NoLabelsError(f"{labels.name} has no labels: each is {sheets[0].rows[0].cells[1]!r}")
@@ -226,3 +229,16 @@ def _complete(sheet: Sheet, reading: Reading, optional_label: bool) -> Sheet:
         lines = some([row.line for row in bad])
         reading.notes.append(f"Skipped {len(bad):,} rows of {sheet.path} that lack an input or a label: lines {lines}.")
     return replace(sheet, rows=good)
+
+
+def _without_totals(sheet: Sheet, notes: list[str]) -> Sheet:
+    """Without a last row that holds the sum or the mean of the targets above it."""
+    if len(sheet.rows) < 4 or not all(is_number(cell) for row in sheet.rows for cell in row.cells[1:]):
+        return sheet
+    values, last = _labels([sheet]).numbers(), sheet.rows[-1]
+    is_sum, is_mean = (np.allclose(values[-1], total(values[:-1], 0), 0.01, 0) for total in (np.sum, np.mean))
+    outlier = is_sum and np.abs(values[-1]).max() > 2 * np.abs(values[:-1]).max()
+    if not outlier and not (_SUMMARY.fullmatch(last.cells[0]) and (is_sum or is_mean)):
+        return sheet
+    notes.append(f"Passed over a row of totals in {sheet.path}: line {last.line}.")
+    return replace(sheet, rows=sheet.rows[:-1])
