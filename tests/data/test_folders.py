@@ -82,7 +82,7 @@ def test_wrong_layouts_are_named(tmp_path, write_images, refused, files, cause):
 
 
 @pytest.mark.parametrize(("masks", "name"), [("masks", "{}.png"), ("Annotations", "{}_mask.png")])
-def test_images_beside_their_masks_are_refused_but_classes_may_share_names(
+def test_masks_are_refused_but_classes_may_share_names(
     tmp_path, write_images, refused, masks, name
 ):
     write_images(tmp_path, *(file for n in range(4) for file in (f"images/{n}.jpg", f"{masks}/{name.format(n)}")))
