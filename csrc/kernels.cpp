@@ -3,6 +3,7 @@
 #include "decoding.h"
 #include "dense.h"
 #include "peak.h"
+#include "points.h"
 #include "primitives.h"
 #include "schedule.h"
 #include "step.h"
@@ -54,6 +55,11 @@ EXPORT int window(const WindowCall* call, int bytes) {
   return guarded([=] { bytes == 4 ? run_window<float>(*call) : run_window<double>(*call); });
 }
 
+EXPORT int points(const PointCall* call, int bytes) {
+  if (!call->valid() || (bytes != 4 && bytes != 8)) return kInvalid;
+  return guarded([=] { bytes == 4 ? run_points<float>(*call) : run_points<double>(*call); });
+}
+
 EXPORT int fast_bfloat16() { return has_fast_bfloat16(); }
 
 EXPORT double multiply_adds(Index rounds, Index threads) { return run_multiply_adds(rounds, threads); }
@@ -62,7 +68,7 @@ EXPORT double multiply_adds(Index rounds, Index threads) { return run_multiply_a
 EXPORT const char* fields(const char* name) {
 #define FIELDS_OF(Struct) \
   if (!std::strcmp(name, #Struct)) return Struct::kFields;
-  FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(Rows)
+  FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(Rows) FIELDS_OF(PointCall)
   FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(LayerStepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
   return nullptr;
 }

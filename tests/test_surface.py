@@ -73,6 +73,7 @@ def surface():
     yield from (f"model {name}" for name in translution.list_models())
     for layer in (translution.Translution, translution.AlphaTranslution, translution.DepthwiseTranslution):
         yield from members(layer.__name__, layer(4, 2, 3), ["forward", "attention_weights"])
+    yield from members("PointTranslution", translution.PointTranslution(4, 2, 1.0), ["forward"])
     for wrapper in (translution.AsMultiheadAttention, translution.ChannelsFirst):
         yield from members(wrapper.__name__, wrapper(translution.Translution(4, 2, 3)), ["forward", "layer"])
     yield from members("TokenMixer", translution.TokenMixer(4, 2, 3), ["forward", "mix", *MIXER_MEMBERS])

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from translution.mixers.alpha import AlphaTranslution
     from translution.mixers.depthwise import DepthwiseTranslution
     from translution.mixers.full import Translution
+    from translution.mixers.point import PointTranslution
     from translution.mixers.registry import create_mixer, list_mixers, register_mixer
     from translution.mixers.token_mixer import TokenMixer
     from translution.mixers.wrappers import AsMultiheadAttention, ChannelsFirst
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from translution.models.names import list_models
     from translution.models.resize import resize
     from translution.models.storage import load, save
+    from translution.training.calculator import ase_calculator
     from translution.training.evaluation import evaluate
     from translution.training.loop import train
 
@@ -35,8 +37,10 @@ __all__ = [
     "AsMultiheadAttention",
     "ChannelsFirst",
     "DepthwiseTranslution",
+    "PointTranslution",
     "TokenMixer",
     "Translution",
+    "ase_calculator",
     "compare",
     "convert",
     "create_mixer",
@@ -60,8 +64,10 @@ _HOMES = {
     "AsMultiheadAttention": "mixers.wrappers",
     "ChannelsFirst": "mixers.wrappers",
     "DepthwiseTranslution": "mixers.depthwise",
+    "PointTranslution": "mixers.point",
     "TokenMixer": "mixers.token_mixer",
     "Translution": "mixers.full",
+    "ase_calculator": "training.calculator",
     "compare": "comparison.running",
     "convert": "interop.conversion",
     "create_mixer": "mixers.registry",

@@ -82,9 +82,7 @@ def test_wrong_layouts_are_named(tmp_path, write_images, refused, files, cause):
 
 
 @pytest.mark.parametrize(("masks", "name"), [("masks", "{}.png"), ("Annotations", "{}_mask.png")])
-def test_masks_are_refused_but_classes_may_share_names(
-    tmp_path, write_images, refused, masks, name
-):
+def test_masks_are_refused_but_classes_may_share_names(tmp_path, write_images, refused, masks, name):
     write_images(tmp_path, *(file for n in range(4) for file in (f"images/{n}.jpg", f"{masks}/{name.format(n)}")))
     refused(lambda: open_data(tmp_path), masks, "segmentation is not offered", "--task classification")
     assert len(open_data(tmp_path, DataOptions(task="classification")).description.task.classes) == 2

@@ -22,8 +22,8 @@ class Options(TableOptions):
     run: Positional[str]
     """The folder that `train` wrote."""
     files: Positional[tuple[str, ...]] = ()
-    """Image files, folders or tables of them, or .npy and .npz files of one example or many. For texts: CSV, TSV or
-    JSONL files, or text files with one a line."""
+    """Image files, folders or tables of them, XYZ files, or .npy and .npz files of one example or many. For texts:
+    CSV, TSV or JSONL files, or text files with one a line."""
     text: tuple[str, ...] = ()
     """Texts to classify, each in quotes."""
     top: int = 1
@@ -76,7 +76,8 @@ def _answer(prediction: Any, top: int) -> tuple[list[tuple[str, str]], dict[str,
     if task.name == "regression":
         digits = [max(0, 4 - math.floor(math.log10(std))) for std in task.target_std]
         pairs = [(name, f"{value:.{count}f}") for (name, value), count in zip(values.items(), digits, strict=True)]
-        return pairs, ({"value": values[task.outputs[0]]} if len(values) == 1 else {}) | {"values": values}
+        forces = {} if prediction.forces is None else {"forces": prediction.forces.tolist()}
+        return pairs, ({"value": values[task.outputs[0]]} if len(values) == 1 else {}) | {"values": values} | forces
     if task.name == "multilabel":
         present = prediction.likeliest(sum(value > 0.5 for value in values.values()))
         best = prediction.likeliest(top) if top > max(1, len(present)) else present

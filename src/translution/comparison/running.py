@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from translution.comparison.table import as_csv
 from translution.comparison.trials import RUNS, run_trials
 from translution.data.files import VERSION
 from translution.data.loading import Data
-from translution.mixers.registry import describe_mixers, mixers_for, resolve
-from translution.mixers.spec import parse_mixers
+from translution.mixers.registry import POINT_MIXERS, describe_mixers, for_points, mixers_for, resolve
+from translution.mixers.spec import MixerSpec, parse_mixers
 from translution.report.text import printable
 from translution.training import folder
 from translution.training.setup import RunSetup, make_setup, open_for
@@ -134,7 +134,7 @@ class _Comparison:
         }
 
     def _data(self, options: CompareOptions) -> Data:
-        key = options.inputs, options.architecture.model, options.architecture.patch_size
+        key = options.inputs, options.architecture.model, options.architecture.patch_size, options.architecture.pool
         if key not in self._opened:
             init = options.architecture.init
             training = options.training().updated(init=init and starting_run(init))
@@ -210,13 +210,14 @@ def _entries(options: CompareOptions, data: Callable[[], Data]) -> dict[str, Ent
     elif not design.mixers or options.architecture.mixer is not None:
         raise ValueError("name what to compare with --mixers, as in --mixers attention alpha, or give a --study")
     else:
-        every = mixers_for(causal="all" in design.mixers and data().description.kind == "text")
+        kind = data().description.kind if "all" in design.mixers else None
+        every = list(POINT_MIXERS) if kind == "points" else mixers_for(causal=kind == "text")
         names = [name for given in design.mixers for name in (every if given == "all" else [given])]
         entries = [Entry(name, options.updated(mixer=name)) for name in dict.fromkeys(names)]
     by_name: dict[str, Entry] = {}
     for entry in entries:
         for spec in parse_mixers(entry.options.architecture.mixer or "alpha"):
-            resolve(spec)
+            _check(spec)
         if entry.name in by_name:
             raise ValueError(f"{design.study} has two entries called {entry.name!r}; give one a name of its own")
         if entry.against is not None and entry.against not in by_name:
@@ -224,6 +225,14 @@ def _entries(options: CompareOptions, data: Callable[[], Data]) -> dict[str, Ent
         matched = by_name and entry.options.design.match != "steps"
         by_name[entry.name] = replace(entry, against=(entry.against or entries[0].name) if matched else None)
     return by_name
+
+
+def _check(spec: MixerSpec) -> None:
+    """Raises unless a model of grids or one of points could take this mixer. The data is not open yet."""
+    with suppress(ValueError):
+        resolve(for_points(spec))
+        return
+    resolve(spec)
 
 
 def _refuse_taken(out: Path, options: CompareOptions) -> None:

@@ -4,12 +4,13 @@ import json
 import math
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from translution.atomic import replacing
 from translution.data.files import VERSION
 from translution.data.options import MAX_EXAMPLE_VALUES, SEQUENCE_LAYOUTS, Canvas, DataOptions, TableOptions
 from translution.data.tokenizers import Bytes, HuggingFace, Ids, Tokenizer
+from translution.tasks.atomistic import Atomistic
 from translution.tasks.base import LabelledTask
 from translution.tasks.choose import TASKS
 from translution.tasks.language import Language
@@ -99,6 +100,39 @@ class SequenceDescription(GridDescription):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PointDescription(_Common):
+    """Atoms, which have `elements`, or clouds, whose channels after the position have a `mean` and a `std`."""
+
+    kind: ClassVar[str] = "points"
+
+    task: LabelledTask
+    cutoff: float
+    symmetry: Any
+    axes: int = 3
+    pool: str
+    elements: tuple[int, ...] = ()  # atomic numbers, ascending
+    references: tuple[tuple[float, ...], ...] = ()  # for each element, its part of each target
+    keys: tuple[str, ...] = ()  # the labels' names in the comment lines
+    forces: str | None = None  # the name of their column
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    layout: str | None = None
+    table: TableOptions = field(default_factory=TableOptions)
+
+    def __post_init__(self) -> None:
+        DataOptions(cutoff=self.cutoff, symmetry=self.symmetry, axes=self.axes, layout=self.layout)
+        object.__setattr__(self, "references", tuple(map(tuple, self.references)))
+        if self.references and [*map(len, self.references)] != [len(self.task.outputs)] * len(self.elements):
+            raise ValueError("expected a reference for each element and target")
+        if [*self.elements] != sorted({*self.elements}) or len(self.mean) != len(self.std):
+            raise ValueError("expected elements in ascending order, and a std for each mean")
+
+    def model_options(self) -> dict[str, Any]:
+        shared = {name: getattr(self, name) for name in ("cutoff", "symmetry", "axes", "pool")}
+        return shared | {"channels": len(self.elements) or len(self.mean) + 1, "classes": len(self.task.outputs)}
+
+
+@dataclass(frozen=True, kw_only=True)
 class TokenDescription(_Common):
     """What a GPT or an encoder reads."""
 
@@ -144,12 +178,9 @@ class LabelledDescription(TokenDescription):
         return {"context": self.context, "vocab": self.tokenizer.vocab + 1, "classes": len(self.task.outputs)}
 
 
-Description = ImageDescription | SequenceDescription | TextDescription | LabelledDescription
+Description = ImageDescription | SequenceDescription | PointDescription | TextDescription | LabelledDescription
 
-_KINDS: dict[str, Any] = {
-    kind.kind: kind
-    for kind in (ImageDescription, SequenceDescription, TextDescription, MaskedDescription, LabelledDescription)
-}
+_KINDS: dict[str, Any] = {kind.kind: kind for kind in (*get_args(Description), MaskedDescription)}
 
 
 def save_description(description: Description, folder: str | Path) -> None:
@@ -207,7 +238,7 @@ def _stored_task(name: str, values: dict[str, Any]) -> LabelledTask:
     """Takes the task's own fields out of `values`."""
     if name not in TASKS:
         raise ValueError(f"its task is {name!r}, expected one of {', '.join(TASKS)}")
-    kind: Any = TASKS[name]
+    kind: Any = Atomistic if "with_forces" in values else TASKS[name]
     return kind(**{own.name: values.pop(own.name) for own in fields(kind)})
 
 

@@ -19,6 +19,7 @@ SPLIT_WORDS = {
 _EXTRAS = {
     "images": "pillow torchvision",
     "text": "'tokenizers<1'",
+    "atoms": "ase vesin",
     "plots": "matplotlib",
     "demo": "mlxtend matplotlib",
 }

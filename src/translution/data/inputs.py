@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from translution.data.description import ImageDescription, SequenceDescription
+from translution.data.description import ImageDescription, PointDescription, SequenceDescription
 from translution.data.files import ending
 from translution.data.mapped import MappedArray
 from translution.data.npz import read_array
 from translution.data.pictures import read_picture
 from translution.data.pixels import check_range, conformed, decode_size, fitted, normalised
+from translution.data.points import Example, example_of
 from translution.data.sequences import standardised
 from translution.data.sources import channels_last, layout_of
+from translution.data.xyz import is_xyz, read_frames
 
 ARRAY_ENDINGS = (".npy", ".npz")
 
@@ -31,7 +34,9 @@ def input_batches(
     """What `read_inputs` returns, a batch at a time."""
     name = str(path)
     if isinstance(description, SequenceDescription):
-        yield from _sequences(Path(path), description, batch_size)
+        rows = _named_rows(Path(path), description)
+        while batch := list(islice(rows, batch_size)):
+            yield standardised(batch, description)
         return
     if ending(path) not in ARRAY_ENDINGS:
         picture = read_picture(path, decode_size(description), deep=description.deep, version=description.version)
@@ -45,16 +50,23 @@ def input_batches(
         yield _prepared(name, examples, description)
 
 
-def _sequences(path: Path, description: SequenceDescription, batch_size: int) -> Iterator[Tensor]:
+def point_examples(path: Path, description: PointDescription) -> Iterator[Example]:
+    """The frames of an XYZ file, or the clouds in an array."""
+    if description.elements and not is_xyz(path):
+        raise ValueError(f"{path} is not an XYZ file, and the run reads atoms")
+    for name, array in read_frames(path) if description.elements else _named_rows(path, description):
+        yield example_of(name, array, description)
+
+
+def _named_rows(path: Path, description: SequenceDescription | PointDescription) -> Iterator[tuple[str, np.ndarray]]:
     if ending(path) not in ARRAY_ENDINGS:
-        raise ValueError(f"{path} is not a .npy or .npz file, and the run reads sequences")
+        raise ValueError(f"{path} is not a .npy or .npz file, and the run reads {description.kind}")
     array, layout = read_array(path), str(description.layout)
     if len(array.shape) == len(layout) - 1:
         array = replace(array, shape=(1, *array.shape))
     layout_of(str(path), array, layout)
-    for start in range(0, len(array), batch_size):
-        rows = enumerate(array.rows(start, min(start + batch_size, len(array))), start)
-        yield standardised([(f"example {n} of {path}", channels_last("", row, layout)) for n, row in rows], description)
+    for index in range(len(array)):
+        yield f"example {index} of {path}", channels_last("", array.rows(index, index + 1)[0], layout)
 
 
 def _stacked(name: str, array: MappedArray, description: ImageDescription) -> tuple[MappedArray, str]:

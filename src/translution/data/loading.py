@@ -11,7 +11,7 @@ from translution.data.description import (
     ImageDescription,
     LabelledDescription,
     MaskedDescription,
-    SequenceDescription,
+    PointDescription,
     TextDescription,
 )
 from translution.data.files import SPLIT_WORDS, UNSPLIT, VERSION, Reading, ending
@@ -20,13 +20,15 @@ from translution.data.idx import read_idx_files
 from translution.data.images import ImageSplit, describe_images
 from translution.data.labelled import TableSplit
 from translution.data.npz import read_npz
-from translution.data.options import SEQUENCE_LAYOUTS, Canvas, DataOptions, TableOptions
+from translution.data.options import POINT_LAYOUTS, SEQUENCE_LAYOUTS, Canvas, DataOptions, TableOptions
+from translution.data.points import PointSplit, describe_points
 from translution.data.recognise import Format, recognise
 from translution.data.sequences import SequenceSplit, describe_sequences
 from translution.data.split import LabelledSplit
 from translution.data.tables import TABLE_ENDINGS, read_tables
 from translution.data.text import TextSplit
 from translution.data.tokenizers import GPT2, Tokenizer, character_tokenizer, open_tokenizer
+from translution.data.xyz import Keys, read_xyz
 from translution.tasks.base import LabelledTask
 from translution.tasks.choose import is_unlabelled, suggested_task
 
@@ -36,10 +38,16 @@ _DEFAULTS = DataOptions()
 _OTHER_DATA = "is not the data that the run's validation split was cut from"
 _ONLY_FOR = {
     **dict.fromkeys(("canvas", "center_crop"), ("images",)),
-    **dict.fromkeys(("image_size", "channels", "layout"), ("images", "sequences")),
+    **dict.fromkeys(("image_size", "channels"), ("images", "sequences")),
+    **dict.fromkeys(("cutoff", "symmetry", "axes"), ("points",)),
+    "layout": ("images", "sequences", "points"),
     **dict.fromkeys(("tokenizer", "context"), ("text", "masked", "labelled")),
 }
-HOLDS = {"images": "images", "sequences": "sequences", "text": "text", "masked": "text", "labelled": "labelled texts"}
+HOLDS = {kind: kind for kind in ("images", "sequences", "points", "text")} | {
+    "masked": "text",
+    "labelled": "labelled texts",
+}
+_SPLITS: dict[str, Any] = {"images": ImageSplit, "sequences": SequenceSplit, "points": PointSplit}
 
 
 @dataclass(frozen=True)
@@ -71,11 +79,17 @@ class Data:
 
 
 def open_data(
-    path: str | Path, options: DataOptions = _DEFAULTS, *, kind: str | None = None, version: int = VERSION
+    path: str | Path,
+    options: DataOptions = _DEFAULTS,
+    *,
+    kind: str | None = None,
+    version: int = VERSION,
+    pool: str | None = None,
 ) -> Data:
     """Opens data to train on, with "train" and "val" among its splits.
 
-    `kind` demands "images" for whatever a ViT reads, "text", or "masked" for whatever an encoder reads.
+    `kind` demands "images" for whatever a ViT reads, "points", "text", or "masked" for whatever an encoder reads.
+    `pool` is that of a model of points, on which the references depend.
     """
     reading, tabular = Reading(version, options.skip_bad), options.table() != TableOptions()
     wanted = "text" if options.task == "language" else "labelled" if tabular and kind != "text" else kind
@@ -84,7 +98,7 @@ def open_data(
         form = "table"  # as a spreadsheet saves tab-separated text
     description: Description
     if form in ("text", "bin"):
-        kind = _checked_kind(path, "text", kind, options, tabular=False)
+        kind = _checked_kind(path, "text", kind, options, form)
         if ending(path) in TABLE_ENDINGS:
             reading.notes.append(f"Reading {path} as plain text, separators and labels included.")
         common = _text_fields(form, path, options, reading)
@@ -93,11 +107,13 @@ def open_data(
     else:
         asked = "classification" if version == 1 else None if options.task == "language" else options.task
         found, parts, task = _labelled(form, path, options.table(), options.layout, reading, None, asked)
-        _checked_kind(path, found, "labelled" if kind == "masked" else kind, options, tabular=form == "table")
+        _checked_kind(path, found, "labelled" if kind == "masked" else kind, options, form)
         train = parts[_training_name(path, list(parts))]
         if found == "labelled":
             common = _text_fields(form, path, options, reading)
             description = LabelledDescription(task=task, table=options.table(), **common)
+        elif found == "points":
+            description = describe_points(train, task, options, pool)
         elif found == "sequences":
             description = describe_sequences(parts, train, task, options)
         else:
@@ -118,18 +134,24 @@ def reopen_data(
         description = replace(description, canvas=canvas)
     description = replace(description, skip_bad=skip_bad or description.skip_bad)
     reading, table = Reading(description.version, description.skip_bad), getattr(description, "table", TableOptions())
-    wanted = "labelled" if table != TableOptions() else "text" if description.kind == "masked" else description.kind
+    tabular = table != TableOptions() and description.kind != "points"
+    wanted = "labelled" if tabular else "text" if description.kind == "masked" else description.kind
     form, path = recognise(path, wanted, description.version)
     if form == "text" and path.is_file() and wanted == "labelled":
         form = "table"
     notes, plain = reading.notes, form in ("text", "bin")
     if plain or isinstance(description, TextDescription):
-        _require_kind(path, "text" if plain else "labelled" if form == "table" else "images", description.kind)
+        _require_kind(
+            path, "text" if plain else {"table": "labelled", "xyz": "points"}.get(form, "images"), description.kind
+        )
     if isinstance(description, TextDescription):
         splits = _text_splits(form, path, description, reading)
     else:
         layout = getattr(description, "layout", None)
-        found, parts, _ = _labelled(form, path, table, layout, reading, description.task, None)
+        keys = Keys(description.keys, description.forces) if isinstance(description, PointDescription) else None
+        if keys is not None and bool(keys.labels) != (form == "xyz"):
+            raise ValueError(f"{path} is of another format than the run's {'XYZ files' if keys.labels else 'arrays'}")
+        found, parts, _ = _labelled(form, path, table, layout, reading, description.task, None, keys)
         _require_kind(path, found, description.kind)
         splits = _labelled_splits(parts, description, reading)
     if UNSPLIT in splits and splits[UNSPLIT].digest() == description.cut.digest:
@@ -148,11 +170,14 @@ def _require_kind(path: Path, found: str, wanted: str) -> None:
         raise ValueError(f"{path} was taken for {HOLDS[found]}, but the model reads {HOLDS[wanted]}")
 
 
-def _checked_kind(path: Path, found: str, wanted: str | None, options: DataOptions, *, tabular: bool) -> str:
+def _checked_kind(path: Path, found: str, wanted: str | None, options: DataOptions, form: Format) -> str:
     """The kind of the data, if the model reads it and every option that was given applies to it."""
     kind = found if wanted is None or (wanted, found) == ("images", "sequences") else wanted
     _require_kind(path, found, kind)
-    applies = {name: kind in kinds for name, kinds in _ONLY_FOR.items()} | dict.fromkeys(vars(TableOptions()), tabular)
+    applies = {name: kind in kinds for name, kinds in _ONLY_FOR.items()} | dict.fromkeys(
+        vars(TableOptions()), form == "table"
+    )
+    applies |= {"label_column": True, "layout": False, "axes": False} if form == "xyz" else {}
     for name, fits in applies.items():
         if not fits and getattr(options, name) != getattr(_DEFAULTS, name):
             raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}, which holds {HOLDS[kind]}")
@@ -176,6 +201,7 @@ def _labelled(
     reading: Reading,
     task: LabelledTask | None,
     asked: str | None,
+    keys: Keys | None = None,
 ) -> tuple[str, dict[str, Any], LabelledTask]:
     """The kind of the inputs, each split's table of texts or source, and the task: `task`, or else a new one."""
     if form == "table":
@@ -183,7 +209,10 @@ def _labelled(
         if not any(part.pictures for part in tables.values()):
             return "labelled", tables, task
         return "images", {name: part.picture_files(reading) for name, part in tables.items()}, task
-    if form == "folders":
+    sources: dict[str, Any]
+    if form == "xyz":
+        sources = read_xyz(path, table.label_column, reading, keys)
+    elif form == "folders":
         sources = read_folders(path, reading, classes=task.outputs if task else (), told=asked is not None)
         asked = asked or "classification"
     else:
@@ -193,14 +222,15 @@ def _labelled(
         task = suggested_task(labels, asked).of(labels, reading.notes)
     if "test" in sources and len(sources) > 1 and is_unlabelled(sources["test"].labels, task):
         reading.notes.append(f"Ignored {sources.pop('test').labels.name}, which has no labels.")
+    if form == "xyz" or (layout in POINT_LAYOUTS and form != "folders"):
+        return "points", sources, task
     return "sequences" if layout in SEQUENCE_LAYOUTS and form != "folders" else "images", sources, task
 
 
 def _labelled_splits(parts: dict[str, Any], description: Description, reading: Reading) -> dict[str, Split]:
     if isinstance(description, LabelledDescription):
         return {name: TableSplit(table, description, reading.notes) for name, table in parts.items()}
-    kind = SequenceSplit if isinstance(description, SequenceDescription) else ImageSplit
-    splits = {name: kind(source, description) for name, source in parts.items()}
+    splits = {name: _SPLITS[description.kind](source, description) for name, source in parts.items()}
     for split in splits.values():
         split.check()
     return {**splits}

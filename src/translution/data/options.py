@@ -11,7 +11,8 @@ Canvas = Literal["static", "dynamic"]
 MAX_EXAMPLE_VALUES = 2**28  # a 512³ volume is half of this
 MAX_CONTEXT = 2**24
 SEQUENCE_LAYOUTS = ("NT", "NTC", "NCT")
-LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW", *SEQUENCE_LAYOUTS)
+POINT_LAYOUTS = ("NPC", "NCP")
+LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW", *SEQUENCE_LAYOUTS, *POINT_LAYOUTS)
 TASK_NAMES = ("classification", "multilabel", "regression", "language")
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
@@ -27,7 +28,8 @@ class TableOptions:
     text_column: str | None = None
     """The text's column: its name, or its number from 1. Default: told from the header or the rows."""
     label_column: str | None = None
-    """The label's column, likewise. Several, as a,b,c, give several targets, or a column of 0 and 1 for each class."""
+    """The label's column, likewise. Several, as a,b,c, give several targets, or a column of 0 and 1 for each class.
+    In XYZ files, a key of the comment lines."""
     image_column: str | None = None
     """The column that names image files, likewise."""
 
@@ -70,8 +72,14 @@ class DataOptions(TableOptions):
     center_crop: float = 1.0
     """The fraction of each side kept when there is no random crop. ImageNet recipes use 0.875."""
     layout: str | None = None
-    """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW; or for sequences of T steps, NT, NTC or NCT.
-    Default: images or volumes, told from the shape."""
+    """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW; for sequences of T steps, NT, NTC or NCT; for
+    clouds of P points, NPC or NCP. Default: images or volumes, told from the shape."""
+    cutoff: float | None = None
+    """The distance within which points attend. Default: 5 for XYZ files; for clouds, what holds about 16 points."""
+    symmetry: Literal["rotation", "translation"] | None = None
+    """What a model of points ignores: turns and shifts, or shifts alone. Default: rotation only for XYZ files."""
+    axes: int | None = None
+    """How many of a cloud's first channels are the position. Default: up to 3."""
     context: int = 160
     """Tokens in a window of text. A labelled text is cut to this many."""
     tokenizer: str | None = None
@@ -101,6 +109,12 @@ class DataOptions(TableOptions):
             raise ValueError(f"center_crop must be above 0 and at most 1, got {self.center_crop}")
         if self.layout not in (None, *LAYOUTS):
             raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, got {self.layout!r}")
+        if self.cutoff is not None and not 0 < self.cutoff < math.inf:
+            raise ValueError(f"cutoff must be a positive, finite number, got {self.cutoff}")
+        if self.symmetry is not None:
+            one_of("symmetry", self.symmetry, ("rotation", "translation"))
+        if self.axes not in (None, 1, 2, 3):
+            raise ValueError(f"axes must be 1, 2 or 3, got {self.axes}")
         if not 1 <= self.context <= MAX_CONTEXT:
             raise ValueError(f"context must be from 1 to {MAX_CONTEXT:,}, got {self.context}")
         if not 0 < self.val_fraction < 1:

@@ -11,15 +11,17 @@ from translution.data.files import SPLIT_WORDS, VERSION, ending, listing, splits
 from translution.data.idx import IDX_NAME, fetch_mnist
 from translution.data.pictures import IMAGE_ENDINGS
 from translution.data.tables import TABLE_ENDINGS, is_table
+from translution.data.xyz import is_xyz
 from translution.report.text import some
 
-Format = Literal["folders", "idx", "npz", "text", "bin", "table"]
+Format = Literal["folders", "idx", "npz", "text", "bin", "table", "xyz"]
 
 _ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
 _FILES_COUNTED = 2000
 _MAX_WRAPPERS = 8
 _EXPECTED = (
-    "class folders of images, IDX files, a .npz file, text files, labelled CSV or JSONL, or train.bin and val.bin"
+    "class folders of images, IDX files, a .npz file, text files, labelled CSV or JSONL, XYZ files, "
+    "or train.bin and val.bin"
 )
 
 
@@ -32,7 +34,10 @@ def recognise(given: str | Path, kind: str | None = None, version: int = VERSION
         if str(given).lower() == "mnist":
             return "idx", fetch_mnist()
         raise FileNotFoundError(f"{path} does not exist")
+    xyz = version > 1 and kind not in ("text", "masked", "images")
     if not path.is_dir():
+        if xyz and is_xyz(path) and path.is_file():
+            return "xyz", path
         form = _file_format(path)
         tabular = ending(path) in (TABLE_ENDINGS if version > 1 else DELIMITED_ENDINGS)
         return "table" if form == "text" and kind != "text" and tabular else form, path
@@ -49,6 +54,8 @@ def recognise(given: str | Path, kind: str | None = None, version: int = VERSION
     names = list(islice(walk(path), _FILES_COUNTED))
     images, texts = (sum(ending(name) in endings for name in names) for endings in (IMAGE_ENDINGS, TEXT_ENDINGS))
     tables = [os.path.splitext(name)[0] for name in names if is_table(name, version)]
+    if xyz and (molecules := sum(map(is_xyz, names))) and (kind == "points" or 2 * molecules >= max(images, texts)):
+        return "xyz", path
     arrays = [name for name in files if ending(name) == ".npz"]
     if len(arrays) == 1 and images < 2 and kind != "text":
         return "npz", path / arrays[0]
@@ -98,6 +105,8 @@ def _file_format(path: Path) -> Format:
 def _is_wrapper(path: Path, folders: list[str], files: list[str], version: int) -> bool:
     """Whether the data lies in the one subfolder, as after unpacking an archive."""
     if len(folders) != 1 or folders[0].lower() in SPLIT_WORDS:
+        return False
+    if version > 1 and any(map(is_xyz, files)):
         return False
     if any(
         (ending(name) in TEXT_ENDINGS | {".npz"} or is_table(name, version)) and not name.lower().startswith("readme")

@@ -36,25 +36,31 @@ def describe_sequences(
     sources: Mapping[str, Source], train: Source, task: LabelledTask, options: DataOptions
 ) -> SequenceDescription:
     """The length is that of the longest array, and the channels' moments come from a sample of the training split."""
-    count, mean, squares = 0, np.zeros(1), np.zeros(1)
-    for index in spread(len(train.labels), _SAMPLED):  # Chan's update, which a large mean cannot upset
-        steps = unpadded(f"example {index} of {train.labels.name}", train.read(index))
-        shift, count = steps.mean(0) - mean, count + len(steps)
-        squares = squares + len(steps) * (steps.var(0) + shift**2 * (count - len(steps)) / count)
-        mean = mean + shift * len(steps) / count
+    mean, std = moments(train)
     if options.channels not in (None, len(mean)):
         raise ValueError(
             f"{train.labels.name} has {len(mean)} channels as {options.layout}, expected {options.channels}"
         )
-    std = np.sqrt(squares / count)
     return SequenceDescription(
         task=task,
         image_size=options.image_size or (max(len(source.read(0)) for source in sources.values()),),
         channels=len(mean),
         mean=tuple(mean.tolist()),
-        std=tuple(np.where(std > 1e-12 * np.abs(mean), std, 1).tolist()),
+        std=tuple(std.tolist()),
         layout=options.layout,
     )
+
+
+def moments(source: Source, unit: str = "step") -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's mean and deviation over a sample. A constant channel's deviation is 1."""
+    count, mean, squares = 0, np.zeros(1), np.zeros(1)
+    for index in spread(len(source.labels), _SAMPLED):  # Chan's update, which a large mean cannot upset
+        steps = unpadded(f"example {index} of {source.labels.name}", source.read(index), unit)
+        shift, count = steps.mean(0) - mean, count + len(steps)
+        squares = squares + len(steps) * (steps.var(0) + shift**2 * (count - len(steps)) / count)
+        mean = mean + shift * len(steps) / count
+    std = np.sqrt(squares / count)
+    return mean, np.where(std > 1e-12 * np.abs(mean), std, 1)
 
 
 def standardised(examples: Sequence[tuple[str, np.ndarray]], description: SequenceDescription) -> Tensor:
@@ -73,7 +79,7 @@ def standardised(examples: Sequence[tuple[str, np.ndarray]], description: Sequen
     return torch.from_numpy(batch)
 
 
-def unpadded(name: str, example: np.ndarray) -> np.ndarray:
+def unpadded(name: str, example: np.ndarray, unit: str = "step") -> np.ndarray:
     """The steps before the padding, in float64."""
     values = example.astype(np.float64)
     present = np.flatnonzero(~np.isnan(values).all(1))
@@ -83,7 +89,7 @@ def unpadded(name: str, example: np.ndarray) -> np.ndarray:
     if not (finite := np.isfinite(steps)).all():
         step, channel = np.argwhere(~finite)[0]
         raise ValueError(
-            f"{name} holds {steps[step, channel]} at step {step}, channel {channel}, but NaN may only pad the end of "
+            f"{name} holds {steps[step, channel]} at {unit} {step}, channel {channel}, but NaN may only pad the end of "
             "every channel; fill the gap, or check --layout"
         )
     return steps

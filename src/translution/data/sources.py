@@ -76,7 +76,7 @@ def layout_of(name: str, array: MappedArray, layout: str | None) -> str:
 
 
 def channels_last(name: str, example: np.ndarray, layout: str) -> np.ndarray:
-    if "T" not in layout and example.dtype.kind == "f" and not np.isfinite(example).all():
+    if "H" in layout and example.dtype.kind == "f" and not np.isfinite(example).all():
         raise ValueError(f"{name} holds NaN or infinity" + f"; {SEQUENCES}" * (layout == "NHW"))
     if "C" not in layout:
         return example[..., None]

@@ -19,6 +19,7 @@ from translution.mixers.full import Translution
 from translution.mixers.hamburger import Hamburger
 from translution.mixers.linear import Linformer, Performer
 from translution.mixers.mlps import AMLP, GMLP, FFNStack, MLPMixer, ResMLP
+from translution.mixers.point import PointTranslution
 from translution.mixers.spec import MixerSpec, parse_mixers, parse_value
 from translution.mixers.synthesizer import Synthesizer
 from translution.mixers.token_mixer import TokenMixer
@@ -45,7 +46,9 @@ MIXERS: dict[str, type[Mixer]] = {
     "linformer": Linformer,
     "performer": Performer,
 }
-_BUILT_IN = frozenset(MIXERS)
+# The mixers of a model of points, each as options of `PointTranslution`. That model also takes them without "point-".
+POINT_MIXERS: dict[str, dict[str, Any]] = {"point-translution": {}, "point-attention": {"relative": "", "degree": 0}}
+_BUILT_IN = frozenset([*MIXERS, *POINT_MIXERS])
 
 # What the host model decides for its blocks. A mixer string cannot set these.
 _HOST_OPTIONS = ("head_dim", "causal", "class_token", "dropout", "index", "device", "dtype")
@@ -91,13 +94,16 @@ def mixers_for(*, causal: bool) -> list[str]:
     return [name for name, kind in MIXERS.items() if "causal" in kind.supports or not causal]
 
 
-def _keywords(kind: type[Mixer]) -> dict[str, Any]:
+def _keywords(kind: type) -> dict[str, Any]:
     parameters = inspect.signature(kind).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
 def mixer_defaults(name: str) -> dict[str, Any]:
     """Every option that a mixer string may set, with its default."""
+    if name in POINT_MIXERS:
+        own = _keywords(PointTranslution)
+        return {key: own[key] for key in ("rows", "degree", "relative", "backend")} | POINT_MIXERS[name]
     if name not in MIXERS:
         raise ValueError(f"unknown mixer {name!r}; expected one of {', '.join(list_mixers())}")
     return {key: default for key, default in _keywords(MIXERS[name]).items() if key not in _HOST_OPTIONS}
@@ -120,9 +126,17 @@ def resolve(spec: MixerSpec) -> MixerSpec:
     return MixerSpec(spec.name, options)
 
 
-def resolve_mixers(mixer: str | Sequence[str], depth: int) -> tuple[MixerSpec, ...]:
+def for_points(spec: MixerSpec) -> MixerSpec:
+    if (name := f"point-{spec.name.removeprefix('point-')}") not in POINT_MIXERS:
+        raise ValueError(
+            f"mixer {spec.name!r} needs a grid; for points and molecules expected translution or attention"
+        )
+    return MixerSpec(name, spec.options)
+
+
+def resolve_mixers(mixer: str | Sequence[str], depth: int, *, points: bool = False) -> tuple[MixerSpec, ...]:
     """One resolved spec for each of `depth` blocks. A lone mixer serves them all; a hybrid must name each."""
-    specs = [resolve(spec) for spec in parse_mixers(mixer)]
+    specs = [resolve(for_points(spec) if points else spec) for spec in parse_mixers(mixer)]
     if isinstance(mixer, str) and len(specs) == 1 and "*" not in mixer:
         return tuple(specs) * depth
     if len(specs) != depth:
@@ -156,6 +170,8 @@ def build_mixer(
     **host: Any,
 ) -> Mixer:
     """Builds block `index`'s mixer. `backend` goes to those that have back ends and whose spec names none."""
+    if spec.name in POINT_MIXERS:
+        raise ValueError(f"mixer {spec.name!r} is for points and molecules, which lie on no grid")
     options = dict(resolve(spec).options)
     if options.get("backend") == "auto":
         options["backend"] = backend

@@ -26,16 +26,7 @@ class Model(nn.Module):
 
     def __init__(self, config: ModelConfig, *, causal: bool, class_token: bool, backend: str) -> None:
         super().__init__()
-        host: dict[str, Any] = {
-            "head_dim": config.head_dim,
-            "causal": causal,
-            "class_token": class_token,
-            "dropout": config.dropout,
-        }
-        mixers = [
-            build_mixer(spec, config.dim, config.heads, config.grid, index=index, backend=backend, **host)
-            for index, spec in enumerate(config.mixers)
-        ]
+        mixers = self._build_mixers(config, backend, causal=causal, class_token=class_token)
         for mixer in mixers:
             _check_initialisable(mixer)
         if config.positions == "auto":
@@ -52,6 +43,14 @@ class Model(nn.Module):
             for mixer, layout in zip(mixers, layouts, strict=True)
         )
         self.norm = nn.Identity() if layouts[-1].norm == "post" else make_norm(layouts[-1], config.dim)
+
+    @staticmethod
+    def _build_mixers(config: Any, backend: str, **host: Any) -> list[Any]:
+        host |= {"head_dim": config.head_dim, "dropout": config.dropout, "backend": backend}
+        return [
+            build_mixer(spec, config.dim, config.heads, config.grid, index=index, **host)
+            for index, spec in enumerate(config.mixers)
+        ]
 
     @property
     def mixers(self) -> list[Mixer]:

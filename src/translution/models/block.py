@@ -62,12 +62,16 @@ class Block(nn.Module):
         grid: tuple[int, ...] | None = None,
         cache: Cache | None = None,
         queries: tuple[int, int] | None = None,
+        pairs: Any = None,
     ) -> Tensor:
-        """(batch, tokens, dim) in and out. With `queries=(start, stop)`, only those rows are computed."""
+        """(batch, tokens, dim) in and out, or (points, dim) with their `pairs`. `queries` are the rows to compute."""
         layout = self.layout
         if layout.mlp == "before":
             x = self._feed_forward(x)
-        mixed = self.mixer(self._mixer_input(x), mask=mask, grid=grid, cache=cache, queries=queries)
+        if pairs is None:
+            mixed = self.mixer(self._mixer_input(x), mask=mask, grid=grid, cache=cache, queries=queries)
+        else:
+            mixed = self.mixer(self._mixer_input(x), pairs)
         if layout.residual:
             mixed = (x if queries is None else x[:, queries[0] : queries[1]]) + self._branch(mixed, self.mixer_scale)
         x = self.mixer_norm(mixed) if layout.norm == "post" else mixed

@@ -10,10 +10,11 @@ from translution.models.base import Model
 from translution.models.config import ModelConfig
 from translution.models.encoder import Encoder
 from translution.models.gpt import GPT
+from translution.models.points import PointModel
 from translution.models.vit import ViT
 from translution.ops import BACKENDS
 
-FAMILIES: dict[str, Callable[..., Model]] = {"vit": ViT, "gpt": GPT, "encoder": Encoder}
+FAMILIES: dict[str, Callable[..., Model]] = {"vit": ViT, "gpt": GPT, "encoder": Encoder, "points": PointModel}
 
 
 def build_empty(config: ModelConfig, *, backend: str = "auto") -> Model:

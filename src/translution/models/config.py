@@ -167,7 +167,31 @@ class EncoderConfig(TextConfig):
         checks.flag("projected", self.projected)
 
 
-CONFIGS: dict[str, type[ModelConfig]] = {"vit": ViTConfig, "gpt": GPTConfig, "encoder": EncoderConfig}
+@dataclass(frozen=True, kw_only=True)
+class PointConfig(ModelConfig):
+    family: ClassVar[str] = "points"
+
+    channels: int  # elements, or features of a point
+    classes: int
+    cutoff: float
+    axes: int
+    symmetry: str
+    pool: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_integers("channels", "classes")
+        one_of("pool", self.pool, ("sum", "mean"))
+        one_of("positions", self.positions, ("auto", "none"))
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return (1,)  # the fewest points, as they lie on no grid
+
+
+CONFIGS: dict[str, type[ModelConfig]] = {
+    config.family: config for config in (ViTConfig, GPTConfig, EncoderConfig, PointConfig)
+}
 
 
 def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:

@@ -31,7 +31,7 @@ def create_model(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
-    """Builds a freshly initialised ViT, GPT or text encoder.
+    """Builds a freshly initialised ViT, GPT, text encoder or model of points.
 
     `name` is "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large), or another of `list_models()`. `dim`,
     `depth` and `heads` override the size's own; `head_dim` defaults to `dim // heads` and `mlp_dim` to `4 * dim`.
@@ -43,6 +43,8 @@ def create_model(
     A ViT also takes `image_size=224`, `patch_size=16` (each one size, or one per axis), `channels=3`, `classes=1000`,
     `stem="patch"` (or "linear" or "polyphase") and `pool="auto"` (or "class" or "mean"). A GPT takes `context=160` and
     `vocab=50257`. An encoder takes those two, `classes=None`, `pool="mean"`, `segments=0` and `projected=False`.
+    "points-a", "-b" and "-c" take `channels=119`, `classes=1`, `cutoff=5.0`, `axes=3`, `symmetry="rotation"` and
+    `pool="sum"` (or "mean"); their mixers are "translution" and "attention".
 
     Raises MemoryError, before allocating, if the weights cannot fit on the device.
     """
@@ -67,7 +69,7 @@ def create_model(
         dropout=dropout,
         positions=positions,
         norm=norm,
-        mixers=resolve_mixers(named["mixer"] if mixer is None else mixer, depth),
+        mixers=resolve_mixers(named["mixer"] if mixer is None else mixer, depth, points=family == "points"),
         **defaults | options,
     )
     device = torch.get_default_device() if device is None else torch.device(device)

@@ -11,6 +11,7 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "vit": {"image_size": 224, "patch_size": 16, "channels": 3, "classes": 1000, "stem": "patch", "pool": "auto"},
     "gpt": {"context": 160, "vocab": 50257},
     "encoder": {"context": 160, "vocab": 50257, "classes": None, "pool": "mean", "segments": 0, "projected": False},
+    "points": {"channels": 119, "classes": 1, "cutoff": 5.0, "axes": 3, "symmetry": "rotation", "pool": "sum"},
 }
 
 
@@ -24,7 +25,7 @@ _FNET = {"family": "encoder", "context": 512, "vocab": 32_000, "classes": 0, "po
 MODELS: dict[str, dict[str, Any]] = {
     **{
         f"{family}-{size}": {"family": family, "mixer": "alpha", "dim": dim, "depth": depth, "heads": heads}
-        for family in FAMILY_DEFAULTS
+        for family in ("vit", "gpt", "encoder")
         for size, (dim, depth, heads) in SIZES.items()
     },
     "mlp-mixer-s16": _rival("mlp-mixer", 512, 8, **_IMAGES),
@@ -36,6 +37,10 @@ MODELS: dict[str, dict[str, Any]] = {
     "gmlp-ti": _rival("gmlp", 128, 30, **_IMAGES),
     "gmlp-s": _rival("gmlp", 256, 30, **_IMAGES),
     "fnet-base": _rival("fnet", 768, 12, projected=True, **_FNET),
+    **{
+        f"points-{size}": {"family": "points", "mixer": "translution", "dim": dim, "depth": depth, "heads": dim // 16}
+        for size, dim, depth in (("a", 64, 3), ("b", 128, 4), ("c", 256, 6))
+    },
 }
 
 

@@ -63,6 +63,8 @@ def resize(
 
 
 def _resized_config(config: ModelConfig, image_size: Any, context: Any) -> ModelConfig:
+    if config.family == "points":
+        raise ValueError("a model of points takes any number of them, and has no size to change")
     if isinstance(config, ViTConfig) and image_size is not None and context is None:
         return replace(config, image_size=per_axis("image_size", image_size, len(config.image_size)))
     if isinstance(config, TextConfig) and context is not None and image_size is None:

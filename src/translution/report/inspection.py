@@ -7,7 +7,13 @@ import numpy as np
 import torch
 
 from translution.data.corpus import pieces
-from translution.data.description import ImageDescription, SequenceDescription, TokenDescription, load_description
+from translution.data.description import (
+    ImageDescription,
+    PointDescription,
+    SequenceDescription,
+    TokenDescription,
+    load_description,
+)
 from translution.data.files import require
 from translution.data.inputs import input_batches
 from translution.data.pixels import normalised
@@ -29,9 +35,9 @@ def inspect_run(run: Path, out: Path, *, file: Path | None = None, prompt: str |
     if prompt is not None and file is not None:
         raise ValueError("got both --input and --prompt; give one of them")
     # The input is read first, so that a mistake in it is reported before anything is written.
-    if isinstance(description, SequenceDescription):
+    if isinstance(description, SequenceDescription | PointDescription):
         if prompt is not None or file is not None:
-            raise ValueError(f"{run} was trained on sequences, whose attention is not drawn; give no input")
+            raise ValueError(f"{run} was trained on {description.kind}, whose attention is not drawn; give no input")
     elif isinstance(description, ImageDescription):
         if prompt is not None:
             raise ValueError(f"--prompt is for text, but {run} was trained on images; give a file with --input")
@@ -44,6 +50,9 @@ def inspect_run(run: Path, out: Path, *, file: Path | None = None, prompt: str |
     yield f"{out / 'curves.png'}: loss, validation scores, learning rate and gradient norm"
     if not (run / "model.safetensors").exists():
         yield f"{run} has no checkpoint yet, so there are no weights to draw"
+        return
+    if isinstance(description, PointDescription):
+        yield "the attention and the tables of a model of points are not drawn"
         return
     model, path = load(run, dtype=torch.float32), out / "attention.png"
     name = f"{name} ({describe_mixers(model.config.mixers)})"

@@ -35,7 +35,10 @@ METRICS = {
     "mae": Metric("MAE", ".4g", False),
     "rmse": Metric("RMSE", ".4g", False),
     "r2": Metric("R²", ".4f", True),
+    "force_mae": Metric("force MAE", ".4g", False),
+    "force_rmse": Metric("force RMSE", ".4g", False),
 }
+_UNDEFINED = {"auc": "one class is absent", "r2": "the target never varies"}
 _BASELINES = {"accuracy": "the commonest class", "micro_f1": "the commonest classes", "rmse": "the mean"}
 
 
@@ -94,13 +97,14 @@ def describe(metrics: Metrics) -> str:
     name = next(name for name in _BASELINES if name in metrics)
     beaten = badness(metrics, name) < badness({name: metrics["baseline"]}, name)
     verdict = "the baseline," if beaten else "NO BETTER than the baseline:"
-    return f"{line}; {verdict} always answering {_BASELINES[name]}{',' * beaten} has {shown(name, metrics['baseline'])}"
+    answer = metrics.get("baseline_is", f"always answering {_BASELINES[name]}")
+    return f"{line}; {verdict} {answer}{',' * beaten} has {shown(name, metrics['baseline'])}"
 
 
 def shown(name: str, value: float | None) -> str:
     title, form, _ = METRICS[name]
     if value is None:
-        return f"no {title}, as {'one class is absent' if name == 'auc' else 'the target never varies'}"
+        return f"no {title}, as {_UNDEFINED.get(name, 'the data has no forces')}"
     return f"{title} {value:{form}}"
 
 
@@ -115,10 +119,15 @@ def tables(metrics: Metrics) -> Iterator[str]:
         return
     if len(rows) > _LISTED:
         yield f"The {_LISTED} worst of {len(rows):,}; --json gives all."
-        rows = sorted(rows, key=lambda row: row[1].get("f1", row[1].get("r2", math.inf)))[:_LISTED]
+        rows = sorted(rows, key=lambda row: _quality(row[1]))[:_LISTED]
     title, *figures = _BY_TARGET if "rmse" in metrics else _BY_CLASS
     cells = [[name, *(_cell(row.get(figure)) for figure in figures)] for name, row in rows]
     yield markdown_table([[title, *figures], *cells], left=1).rstrip("\n")
+
+
+def _quality(figures: Metrics) -> float:
+    value = figures.get("f1", figures.get("r2"))
+    return math.inf if value is None else float(value)
 
 
 def _cell(value: float | None) -> str:

@@ -16,6 +16,7 @@ from translution.data.description import (
     Description,
     ImageDescription,
     LabelledDescription,
+    PointDescription,
     TokenDescription,
     load_description,
 )
@@ -77,7 +78,7 @@ def evaluate(
             label_column=label_column,
             image_column=image_column,
         )
-        if isinstance(description, LabelledDescription | ImageDescription):
+        if isinstance(description, LabelledDescription | ImageDescription | PointDescription):
             description = replace(description, table=table.table(description.table))
         elif table != TableOptions():
             raise ValueError(f"the options for CSV and TSV files do not apply: {run} reads no labelled texts or images")
@@ -167,6 +168,8 @@ def _at_size(description: Description, image_size: Any, context: int | None) -> 
         raise ValueError(f"--context is for text, but the run was trained on {description.kind}")
     if (size := DataOptions(image_size=image_size).image_size) is None:
         return description
+    if isinstance(description, PointDescription):
+        raise ValueError("--image-size is for images, but the run was trained on points")
     rank = len(description.image_size)
     if len(size) not in (1, rank):
         raise ValueError(f"image_size must be one size or {rank}, one per axis; got {format_value(size)}")
@@ -176,7 +179,7 @@ def _at_size(description: Description, image_size: Any, context: int | None) -> 
     return replace(description, image_size=size)
 
 
-def _takes(model: Any, description: Description) -> Any:
+def _takes(model: Any, description: Any) -> Any:
     """The model, if it takes inputs of the description's size as it is."""
     config = model.config
     wanted: Any

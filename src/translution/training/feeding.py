@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from translution.data.points import Points
 from translution.data.text import PADDING
 from translution.models.encoder import Encoder
 from translution.models.storage import unwrap
@@ -12,8 +14,10 @@ from translution.tasks.base import IGNORED
 from translution.training.world import World
 
 
-def logits_and_targets(module: nn.Module, inputs: Tensor, targets: Tensor, world: World) -> tuple[Tensor, Tensor]:
+def logits_and_targets(module: nn.Module, inputs: Any, targets: Tensor, world: World) -> tuple[Tensor, Tensor]:
     """A model is told of its padding, and an encoder computes no logits for the tokens that were left unmasked."""
+    if isinstance(inputs, Points):
+        return _point_outputs(module, inputs, world.device), targets.to(world.device)
     extra: dict[str, Any] = {}
     model = unwrap(module)
     if isinstance(model, ViT) and inputs.ndim == 3:  # sequences, whose padding is NaN
@@ -30,3 +34,15 @@ def logits_and_targets(module: nn.Module, inputs: Tensor, targets: Tensor, world
     extra = {name: value.to(world.device) for name, value in extra.items()}
     inputs, targets = (tensor.to(world.device, non_blocking=tensor.is_pinned()) for tensor in (inputs, targets))
     return module(inputs, **extra), targets
+
+
+def _point_outputs(module: nn.Module, points: Points, device: torch.device) -> Tensor:
+    features, positions, present, cell = (tensor.to(device, copy=True) for tensor in points[:4])
+    learning = torch.is_grad_enabled()
+    with torch.set_grad_enabled(learning or points.forces):
+        positions.requires_grad_(points.forces)
+        outputs = module(features[present], positions[present], present.nonzero()[:, 0], cell=cell)
+        if not points.forces:
+            return outputs
+        (gradient,) = torch.autograd.grad(outputs.sum(), positions, create_graph=learning)
+    return torch.cat([outputs, -gradient.flatten(1).to(outputs.dtype)], 1)

@@ -11,6 +11,7 @@ from translution.data.description import (
     TOKENIZER_FILE,
     Description,
     ImageDescription,
+    PointDescription,
     TextDescription,
     TokenDescription,
     load_description,
@@ -19,12 +20,18 @@ from translution.data.tokenizers import HuggingFace
 from translution.mixers.registry import describe_mixers, resolve_mixers
 from translution.mixers.spec import format_value
 from translution.models.base import Model
-from translution.models.config import ModelConfig, ViTConfig
+from translution.models.config import ModelConfig, PointConfig, ViTConfig
 from translution.models.names import MODELS, family_of
 from translution.models.resize import resize
 from translution.models.storage import load, load_config
 from translution.training.options import Architecture
 from translution.training.parallel import fill
+
+_FIXED = (
+    ("channels", "--channels"),
+    ("vocab", "--tokenizer"),
+    *((key, f"--{key}") for key in ("cutoff", "symmetry", "axes")),
+)
 
 
 def input_options(init: str) -> dict[str, Any]:
@@ -32,6 +39,9 @@ def input_options(init: str) -> dict[str, Any]:
     config, saved = load_config(init), _saved_description(init)
     if isinstance(config, ViTConfig):
         return {"image_size": config.image_size, "channels": config.channels}
+    if isinstance(config, PointConfig):
+        axes = {} if getattr(saved, "elements", True) else {"axes": config.axes}
+        return {"cutoff": config.cutoff, "symmetry": config.symmetry, **axes}
     options: dict[str, Any] = {"context": config.grid[0]}
     if isinstance(saved, TokenDescription):
         stored = isinstance(saved.tokenizer, HuggingFace)
@@ -49,7 +59,12 @@ def adapt_config(architecture: Architecture, description: Description) -> tuple[
         raise ValueError(
             f"{init} reads inputs of {len(old.image_size)} axes, but the data has {len(sizes['image_size'])}"
         )
-    for name, flag in (("channels", "--channels"), ("vocab", "--tokenizer")):
+    if (
+        isinstance(description, PointDescription)
+        and getattr(saved or description, "elements", ()) != description.elements
+    ):
+        raise ValueError(f"{init} was trained on other elements; --init needs the same ones")
+    for name, flag in _FIXED:
         if name in sizes and sizes[name] != getattr(old, name):
             raise ValueError(f"{init} has {name} {getattr(old, name)}, but the data has {sizes[name]}; check {flag}")
     if getattr(saved or description, "tokenizer", None) != getattr(description, "tokenizer", None):
@@ -78,7 +93,7 @@ def copy_weights(model: Model, init: str, description: Description) -> None:
             fill(parameter, weights[name])
 
 
-def resize_for(model: Model, description: Description) -> Any:
+def resize_for(model: Model, description: Any) -> Any:
     """A copy for the description's size. On a canvas or in a sequence things keep their scale: tables are extended."""
     if isinstance(description, TokenDescription):
         return resize(model, context=description.context)
@@ -107,7 +122,7 @@ def _refuse_conflicts(architecture: Architecture, config: ModelConfig) -> None:
             raise ValueError(f"got --model {model}, but {architecture.init} holds a {config.family}")
         given = {name: MODELS[model][name] for name in ("dim", "depth", "heads")} | given
     if "mixer" in given:
-        given["mixer"] = describe_mixers(resolve_mixers(given["mixer"], config.depth))
+        given["mixer"] = describe_mixers(resolve_mixers(given["mixer"], config.depth, points=config.family == "points"))
     if len(given.get("patch_size", ())) == 1:
         given["patch_size"] *= len(config.grid)
     given = {name: value for name, value in given.items() if value != "auto"}

@@ -14,14 +14,22 @@ from torch import Tensor
 
 from translution.data.corpus import TEXT_ENDINGS
 from translution.data.delimited import Row, read_lines
-from translution.data.description import ImageDescription, LabelledDescription, SequenceDescription, TextDescription
+from translution.data.description import (
+    ImageDescription,
+    LabelledDescription,
+    PointDescription,
+    SequenceDescription,
+    TextDescription,
+)
 from translution.data.files import VERSION, Reading, ending, walk
 from translution.data.finder import PictureFinder
-from translution.data.inputs import ARRAY_ENDINGS, input_batches
+from translution.data.inputs import ARRAY_ENDINGS, input_batches, point_examples
 from translution.data.labelled import encode_texts, padded
 from translution.data.options import TableOptions
 from translution.data.pictures import IMAGE_ENDINGS
+from translution.data.points import batched, reference
 from translution.data.tables import TABLE_ENDINGS, is_table, read_sheet
+from translution.data.xyz import is_xyz
 from translution.tasks.base import LabelledTask
 from translution.training.evaluation import IMAGES_AT_ONCE, open_run
 from translution.training.feeding import logits_and_targets
@@ -37,6 +45,7 @@ class Prediction:
     source: dict[str, Any]  # any of its "file", its "index" in an array, its "line", and its "text"
     task: LabelledTask
     values: Tensor  # for each of the task's outputs: a probability or, in regression, the prediction
+    forces: Tensor | None = None  # (atoms, 3)
 
     def likeliest(self, count: int = 1) -> list[tuple[str, float]]:
         order = self.values.argsort(descending=True, stable=True)[:count].tolist()
@@ -60,7 +69,7 @@ def predict(
     world = World(choose_device(device))
     model, description = open_run(run, device=world.device, backend=backend)
     read: Callable[[Path], Iterator[Example]]
-    join: Callable[[Any], Tensor]
+    join: Callable[[Any], Any]
     if isinstance(description, LabelledDescription):
         given = _encoded([{"text": _as_read(text).strip()} for text in texts], description)
         read = partial(_texts_in, description=description, table=table)
@@ -70,14 +79,33 @@ def predict(
         raise ValueError(f"{run} is a language model, which classifies nothing; {advice}")
     elif texts or table.text_column:
         raise ValueError(f"{run} reads {description.kind}, so it takes no --text and no --text-column")
+    elif isinstance(description, PointDescription):
+        if table != _NO_OPTIONS:
+            raise ValueError(f"{run} reads points, so it takes no options for CSV files")
+        read, wanted = partial(_points_in, description=description), is_xyz if description.elements else _holds_arrays
+        examples, join = chain(_examples(files, wanted, read, on_bad)), partial(batched, description=description)
     else:
         read = partial(_arrays_in, description=description, table=table, on_bad=on_bad)
         examples, join = chain(_examples(files, _holds_arrays, read, on_bad)), torch.stack
     while batch := list(islice(examples, IMAGES_AT_ONCE)):
         with torch.no_grad():
             outputs, _ = logits_and_targets(model, join([example for _, example in batch]), torch.empty(0), world)
-        for (source, _), row in zip(batch, description.task.predictions(outputs.cpu()), strict=True):
-            yield Prediction(source, description.task, row)
+        for (source, example), row in zip(batch, outputs.cpu(), strict=True):
+            yield prediction(source, example, row, description)
+
+
+def prediction(source: dict[str, Any], example: Any, row: Tensor, description: Any) -> Prediction:
+    """From a model's outputs for one example."""
+    task = description.task
+    values = task.predictions(row[None, : len(task.outputs)])[0]
+    if not getattr(description, "references", ()):
+        return Prediction(source, task, values)
+    forces = row[1:].view(-1, 3)[: len(example.positions)].double() * task.target_std[0] if description.forces else None
+    return Prediction(source, task, values + torch.from_numpy(reference(example, description)), forces)
+
+
+def _points_in(file: Path, description: PointDescription) -> Iterator[Example]:
+    return (({"file": str(file), "index": n}, points) for n, points in enumerate(point_examples(file, description)))
 
 
 def _holds_texts(description: LabelledDescription, name: str) -> bool:
@@ -86,6 +114,9 @@ def _holds_texts(description: LabelledDescription, name: str) -> bool:
 
 def _holds_arrays(name: str) -> bool:
     return ending(name) in IMAGE_ENDINGS or ending(name) in ARRAY_ENDINGS
+
+
+_WANTED: dict[Any, str] = {_holds_arrays: "images or arrays", is_xyz: "XYZ files"}
 
 
 def _examples(
@@ -100,7 +131,7 @@ def _examples(
         for file in found or [path]:
             try:
                 if not found:
-                    raise ValueError(f"{path} holds no {'images or arrays' if wanted is _holds_arrays else 'texts'}")
+                    raise ValueError(f"{path} holds no {_WANTED.get(wanted, 'texts')}")
                 yield from read(file)
             except (OSError, ValueError) as error:
                 if on_bad is None:

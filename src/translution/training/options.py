@@ -23,9 +23,10 @@ class Architecture:
 
     model: str | None = None
     """vit-, gpt- or encoder-, then a, b, c, base or large; or a rival paper's, such as gmlp-ti. Unset: vit-a for
-    images, volumes and sequences, gpt-a for text, encoder-a for labelled texts."""
+    images, volumes and sequences, gpt-a for text, encoder-a for labelled texts, points-a for molecules and clouds."""
     mixer: str | None = None
-    """Such as translution, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha."""
+    """Such as translution, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha,
+    or for points translution."""
     dim: int | None = None
     """Width of a token."""
     depth: int | None = None
@@ -46,7 +47,8 @@ class Architecture:
     norm: str | None = None
     """The blocks' norms: own (the default: as in each mixer's paper), pre or post."""
     pool: str | None = None
-    """What a classifier reads. ViT: auto (the default), class or mean. Encoder: mean (the default) or first."""
+    """What a classifier reads. ViT: auto (the default), class or mean. Encoder: mean (the default) or first. Points:
+    sum or mean; the default is sum for a property that grows with the atoms."""
     dropout: float = 0.0
     """Dropout in the mixers and MLPs."""
     init: str | None = None

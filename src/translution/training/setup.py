@@ -22,8 +22,15 @@ from translution.training.options import MAX_STEPS, Architecture, TrainOptions
 DEFAULT_STEPS = 1000
 PATCHES = 64
 _NO_PATCH = "no patch size suits images of"
-FAMILY = {"images": "vit", "sequences": "vit", "text": "gpt", "masked": "encoder", "labelled": "encoder"}
-BATCH_SIZE = {"images": 64, "sequences": 32, "text": 16, "masked": 16, "labelled": 32}
+FAMILY = {
+    "images": "vit",
+    "sequences": "vit",
+    "text": "gpt",
+    "masked": "encoder",
+    "labelled": "encoder",
+    "points": "points",
+}
+BATCH_SIZE = {"images": 64, "sequences": 32, "text": 16, "masked": 16, "labelled": 32, "points": 32}
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,8 @@ class RunSetup:
 def open_for(source: str | os.PathLike[str], options: TrainOptions, version: int = VERSION) -> Data:
     """Opens data for the chosen model. Images that no patch size suits are resized a little, and sequences padded."""
     architecture = options.architecture
-    data = open_data(os.fspath(source), options.inputs, kind=_kind_wanted(architecture), version=version)
+    pool = load_config(architecture.init).to_dict().get("pool") if architecture.init else architecture.pool
+    data = open_data(os.fspath(source), options.inputs, kind=_kind_wanted(architecture), version=version, pool=pool)
     if isinstance(data.description, SequenceDescription):
         (length,) = data.description.image_size
         patch_size = (
@@ -93,6 +101,10 @@ def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions, ver
         options = options.updated(model=name, mixer=architecture.mixer or MODELS[name]["mixer"], patch_size=patch_size)
         config = _fresh_config(options, data)
 
+    if getattr(data.description, "forces", None) and (
+        options.execution.compile or options.execution.parallel == "fsdp"
+    ):
+        raise ValueError("training on forces takes second derivatives, which --compile and --parallel fsdp do not")
     batch_size = recipe.batch_size or BATCH_SIZE[kind]
     epoch = math.ceil((recipe.epoch_size or len(data.splits["train"])) / batch_size)
     if recipe.epochs is not None and recipe.epochs * epoch > MAX_STEPS:
@@ -133,7 +145,9 @@ def _fresh_config(options: TrainOptions, data: Data) -> ModelConfig:
         given.setdefault("stem", "linear")  # a norm over a patch would erase the signal's level
     elif data.description.kind != "images":
         for name in given.keys() & {"patch_size", "stem"}:
-            raise ValueError(f"--{name.replace('_', '-')} is for images, but the data is text")
+            raise ValueError(
+                f"--{name.replace('_', '-')} is for images, but the data is {HOLDS[data.description.kind]}"
+            )
     if "pool" in given and data.description.kind == "text":
         raise ValueError("--pool is for a ViT or an encoder, but the model is a GPT")
-    return create_model(given.pop("model"), device="meta", **given, **data.description.model_options()).config
+    return create_model(given.pop("model"), device="meta", **given | data.description.model_options()).config

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from translution.data.description import Description, ImageDescription, SequenceDescription
+from translution.data.description import Description, ImageDescription, PointDescription, SequenceDescription
+from translution.data.points import symbols
 from translution.data.split import LabelledSplit
 from translution.mixers.registry import describe_mixers
 from translution.mixers.spec import format_value
@@ -20,13 +21,14 @@ def understood(setup: RunSetup, parameters: int, world: World) -> list[str]:
     else:
         which = "each" if description.kind == "masked" else "the next"
         task = f"language modelling, which predicts {which} {train.description.task.unit}"
+    tokens = f"{format_value(config.grid)} tokens, " * (description.kind != "points")
     where = world.device.type + (f" ({world.size} processes, {setup.options.execution.parallel})" * (world.size > 1))
     return [
         *setup.notes,
         f"task: {task}",
         f"input: {_input(description)}",
         f"{config.family} with {describe_mixers(config.mixers)}: dim {config.dim}, depth {config.depth}, "
-        f"{format_value(config.grid)} tokens, {parameters:,} parameters",
+        f"{tokens}{parameters:,} parameters",
         f"{len(train):,} training and {len(val):,} validation examples; "
         f"{setup.steps:,} steps of {setup.batch_size} on {where}",
     ]
@@ -49,5 +51,9 @@ def _input(description: Description) -> str:
         canvas = f", each of {format_value(description.object_size)} on a {description.canvas} canvas"
         noun = "images" if len(description.image_size) == 2 else "volumes"
         return f"{noun} of {size}, with {channels}{canvas * bool(description.canvas)}"
+    if isinstance(description, PointDescription):
+        held = f"atoms of {symbols(description.elements)}" if description.elements else ""
+        held = held or f"points on {description.axes} axes, with {len(description.mean)} more channels"
+        return f"{held}; cutoff {description.cutoff:g}, symmetry {description.symmetry}, pool {description.pool}"
     length = f"{description.context:,} {description.tokenizer.unit}s"
     return f"texts of up to {length}" if description.kind == "labelled" else f"windows of {length}"
