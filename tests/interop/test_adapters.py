@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 from translution import convert, load_adapter, save_adapter
 
-MIXERS = ["alpha:rank=3,relative=kv,sharing=none", "alpha:rank=2,sharing=clip,radius=3"]
+STORED_V1 = Path(__file__).with_name("stored_v1")
 
 
 @pytest.fixture
@@ -24,13 +25,23 @@ def header(path):
         return file.metadata()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit", "timm"])
-def test_a_fresh_host_gives_the_same_logits(hosts, path, name):
-    model, x = hosts.trained(name, MIXERS), hosts.inputs(name)
+def test_a_fresh_host_gives_the_same_logits(hosts, path, any_host):
+    name, sharing = any_host, "clip" if "registers" in any_host else "none"
+    model = hosts.trained(name, [f"alpha:rank=3,relative=kv,sharing={sharing}", "depthwise:rank=5,radius=2"])
+    x = hosts.inputs(name)
     save_adapter(model, path)
     loaded = load_adapter(hosts.build(name), path, freeze=True)
     assert torch.equal(hosts.logits(loaded, x), hosts.logits(model, x))
     assert {key for key, p in loaded.named_parameters() if p.requires_grad} == set(hosts.added(model))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert-classifier", "vit"])
+def test_version_1_gives_the_outputs_that_it_gave(hosts, name):
+    """The release that wrote version 1 saved these adapters, and computed their outputs."""
+    stored, model = load_file(STORED_V1 / "outputs.safetensors"), hosts.fixed(name)
+    assert not torch.allclose(model(stored[f"{name}.input"]).logits, stored[name], atol=1e-4)
+    load_adapter(model, STORED_V1 / f"{name}.safetensors")
+    assert_close(model(stored[f"{name}.input"]).logits, stored[name])
 
 
 def test_a_new_process_gives_the_same_logits(hosts, tmp_path, path):
@@ -49,14 +60,17 @@ def test_a_new_process_gives_the_same_logits(hosts, tmp_path, path):
 def test_the_format_is_pinned(hosts, path):
     save_adapter(hosts.trained("gpt2", layers=[1]), path)
     metadata = header(path)
-    assert json.loads(metadata.pop("options")) == {
+    options, weights = json.loads(metadata.pop("options")), [key for key, _ in hosts.build("gpt2").named_parameters()]
+    assert options == {
+        "weights": weights,
         "host": {"family": "gpt2", "depth": 2, "dim": 24, "heads": 4, "head_dim": 6}
         | {"causal": True, "class_token": False},
         "blocks": {"1": {"rank": 2, "relative": "qkv", "sharing": "log", "radius": [2], "grid": [32]}},
     }
-    assert metadata == {"format": "translution-adapter", "version": "1"}
+    assert metadata == {"format": "translution-adapter", "version": "2"}
     assert {key: tuple(value.shape) for key, value in load_file(path).items()} == {
         "samples": (2, 64),
+        "fingerprints": (len(weights), 8),
         "blocks.1.down": (24, 24),
         "blocks.1.up": (24, 8),
         **{f"blocks.1.{letter}_table": (8, 8, 8) for letter in "qkv"},
@@ -101,14 +115,28 @@ def test_adapters_can_be_swapped(hosts, path):
         load_adapter(convert(hosts.build("gpt2"), layers=[0]), path)
 
 
-def test_a_trained_head_is_saved_on_request_and_missed_aloud(hosts, path):
+@pytest.mark.parametrize("thawed", [False, True])
+@pytest.mark.parametrize("name", ["bert-classifier", "distilbert", "roberta", "dinov2"])
+def test_a_newly_drawn_head_goes_with_the_adapter(hosts, tmp_path, path, name, thawed):
+    built, x = hosts.build(name), hosts.inputs(name)
+    built.base_model.save_pretrained(tmp_path)
+    model, fresh = (type(built).from_pretrained(tmp_path) for _ in range(2))
+    assert not torch.allclose(fresh(x).logits, model(x).logits)
+    convert(model, freeze=True).classifier.requires_grad_(thawed)
+    save_adapter(model, path)
+    assert_close(load_adapter(fresh, path)(x).logits, model(x).logits)
+
+
+def test_other_trained_parts_are_saved_on_request_and_missed_aloud(hosts, path):
     model, ids = convert(hosts.build("bert-classifier"), freeze=True), hosts.inputs("bert")
-    torch.nn.init.normal_(model.classifier.requires_grad_().weight)
-    with pytest.warns(UserWarning, match="classifier.weight is trainable"):
+    torch.nn.init.normal_(model.bert.embeddings.LayerNorm.requires_grad_().weight)
+    with pytest.warns(UserWarning, match="LayerNorm.weight is trainable"):
         save_adapter(model, path)
+    with pytest.warns(UserWarning, match="other weights in .*LayerNorm.weight"):
+        load_adapter(hosts.build("bert-classifier"), path)
     with pytest.raises(ValueError, match="include names 'head'"):
         save_adapter(model, path, include=["head"])
-    save_adapter(model, path, include=["classifier"])
+    save_adapter(model, path, include=["classifier", "bert.embeddings.LayerNorm"])
     assert torch.equal(load_adapter(hosts.build("bert-classifier"), path)(ids).logits, model(ids).logits)
     other = hosts.build("bert-classifier", num_labels=3)
     with pytest.raises(ValueError, match=r"host.classifier.bias the file has shape \(2,\) and the model shape \(3,\)"):
@@ -124,26 +152,12 @@ def test_a_fully_tuned_model_comes_back_from_both_files(hosts, tmp_path, path, n
     assert_close(load_adapter(type(model).from_pretrained(tmp_path), path)(x).logits, model(x).logits)
 
 
-def test_with_lora(hosts, tmp_path, path):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    model, ids = convert(peft.get_peft_model(hosts.build("llama"), config)), hosts.inputs("llama")
-    kinds = {"lora" if "lora_" in key else key.split(".")[-2] for key, p in model.named_parameters() if p.requires_grad}
-    assert kinds == {"lora", "translution"}
-    for parameter in hosts.added(model).values():
-        torch.nn.init.normal_(parameter, std=0.3)
-    model.save_pretrained(tmp_path)
-    save_adapter(model, path)
-    loaded = load_adapter(peft.PeftModel.from_pretrained(hosts.build("llama"), tmp_path), path)
-    assert_close(loaded(ids).logits, model(ids).logits)
-
-
 def test_bad_files_are_named(hosts, tmp_path, path):
     save_adapter(hosts.trained("gpt2"), path)
     model, tensors, metadata, bad = hosts.build("gpt2"), load_file(path), header(path), tmp_path / "bad.safetensors"
     for changes, message in (
         ({"format": "pt"}, "is not from save_adapter"),
-        ({"version": "2"}, "has format version 2"),
+        ({"version": "3"}, "has format version 3"),
         ({"options": "[]"}, "is a damaged adapter"),
         ({"options": metadata["options"].replace('"1"', '"7"')}, "is a damaged adapter"),
         ({"options": metadata["options"].replace('"rank": 2', '"rank": 20000')}, "does not fit"),

@@ -8,17 +8,15 @@ from torch.testing import assert_close
 from translution import AlphaTranslution, convert
 from translution.interop.conversion import find_host
 
-CAUSAL = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "bert-decoder"]
-ALL = [*CAUSAL, "bert", "vit", "timm"]
+CAUSAL = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "bert-decoder"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_output_is_unchanged_yet_every_added_weight_learns(hosts, name):
-    model, x = hosts.build(name), hosts.inputs(name)
+def test_output_is_unchanged_yet_every_added_weight_learns(hosts, any_host, mixer):
+    model, x = hosts.build(any_host), hosts.inputs(any_host)
     before, keys = hosts.logits(model, x).detach(), set(model.state_dict())
-    assert convert(model, freeze=True) is model
-    assert_close(hosts.logits(model, x), before, **CLOSE)
+    assert convert(model, mixer, freeze=True) is model
+    assert_close(hosts.logits(model, x), before, rtol=1e-5, atol=1e-5)
     added = hosts.added(model)
     assert set(model.state_dict()) == keys | set(added)
     assert {key for key, p in model.named_parameters() if p.requires_grad} == set(added)
@@ -28,15 +26,16 @@ def test_output_is_unchanged_yet_every_added_weight_learns(hosts, name):
         hosts.logits(model, x).square().mean().backward()
         optimizer.step()
     for key, parameter in added.items():
-        parts = parameter.grad.chunk(3) if key.endswith("down") else [parameter.grad]
+        parts = parameter.grad.chunk(3 if "alpha" in mixer else 2) if key.endswith("down") else [parameter.grad]
         assert all(part.any() for part in parts), key
 
 
+@pytest.mark.filterwarnings("ignore:this model was converted as causal")
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "bert"])
-def test_every_kind_of_mask_means_what_it_meant(hosts, name, implementation):
+def test_every_kind_of_mask_means_what_it_meant(hosts, name, implementation, mixer):
     plain, ids = hosts.build(name, attn_implementation=implementation), hosts.inputs(name)
-    model = convert(copy.deepcopy(plain))
+    model = convert(copy.deepcopy(plain), mixer)
     padding = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 1, 1, 1, 0, 0]])
     calls = [{"attention_mask": padding}, {"attention_mask": torch.randn(2, 1, 9, 9)}]
     if name != "bert":
@@ -71,8 +70,8 @@ def test_the_branch_is_alphas_without_the_halving(hosts, name, relative):
 
 
 @pytest.mark.parametrize("name", CAUSAL)
-def test_no_causal_host_reads_the_future(hosts, name):
-    model, ids = hosts.trained(name), hosts.inputs(name)
+def test_no_causal_host_reads_the_future(hosts, name, mixer):
+    model, ids = hosts.trained(name, mixer), hosts.inputs(name)
     whole = model(ids).logits
     assert not torch.allclose(whole, hosts.build(name)(ids).logits, atol=1e-2)
     changed = torch.cat([ids[:, :5], ids[:, 5:] - 1], 1)
@@ -81,13 +80,50 @@ def test_no_causal_host_reads_the_future(hosts, name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "bert"])
-def test_a_padded_batch_equals_its_rows_alone(hosts, name):
-    model, ids = hosts.trained(name), hosts.inputs(name)
+def test_a_padded_batch_equals_its_rows_alone(hosts, name, mixer):
+    model, ids = hosts.trained(name, mixer), hosts.inputs(name)
     mask = torch.tensor([[0] * 3 + [1] * 6, [1] * 5 + [0] * 4])
     batch = model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
     assert batch.isfinite().all()
     for row, real in enumerate(mask.bool()):
         assert_close(batch[row, real], model(ids[None, row, real]).logits[0], **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_left_padding_as_minus_infinity_gives_the_hosts_logits(hosts, name, mixer):
+    plain, ids = hosts.build(name), hosts.inputs(name)
+    allowed = torch.ones(2, 1, 9, 9, dtype=torch.bool).tril() & (torch.arange(9) >= 3)
+    mask = torch.zeros(allowed.shape).masked_fill(~allowed, -torch.inf)
+    found = convert(copy.deepcopy(plain), mixer)(ids, attention_mask=mask).logits
+    assert_close(found[:, 3:], plain(ids, attention_mask=mask).logits[:, 3:], **CLOSE)
+    model = hosts.trained(name, mixer)
+    logits = model(ids, attention_mask=mask).logits[:, 3:]
+    assert_close(logits, model(ids, attention_mask=allowed).logits[:, 3:], **CLOSE)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(logits.sum(), list(hosts.added(model).values())))
+
+
+def test_a_llama_that_is_not_causal_gets_branches_for_later_tokens(hosts, mixer):
+    model, ids = hosts.trained("llama", mixer, is_causal=False), hosts.inputs("llama")
+    for layer in model.model.layers:  # leaves the branch as the only way from one token to another
+        torch.nn.init.zeros_(layer.self_attn.v_proj.weight)
+    changed = torch.cat([ids[:, :5], ids[:, 5:] - 1], 1)
+    assert not torch.allclose(model(changed).logits[:, 4], model(ids).logits[:, 4], atol=1e-3)
+    with pytest.warns(UserWarning, match="converted as causal"):
+        hosts.trained("llama", mixer)(ids, is_causal=False)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_an_adapter_on_a_float16_host_trains(hosts, mixer, scaled):
+    model, ids = convert(hosts.build("llama").half(), mixer, freeze=True), hosts.inputs("llama")
+    optimizer, losses = torch.optim.AdamW(hosts.added(model).values(), 0.01), []
+    scaler = torch.amp.GradScaler("cpu", init_scale=64, enabled=scaled)
+    for _ in range(10):
+        optimizer.zero_grad()
+        losses.append(model(ids, labels=ids).loss)
+        scaler.scale(losses[-1]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert losses[-1] < losses[0] - 0.1
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -103,8 +139,8 @@ def test_a_long_input_in_blocks_equals_one_pass(hosts, padded):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])
-def test_gradient_checkpointing_gives_the_same_gradients(hosts, name, reentrant):
-    model, x, grads = hosts.trained(name).train(), hosts.inputs(name), []
+def test_gradient_checkpointing_gives_the_same_gradients(hosts, name, reentrant, mixer):
+    model, x, grads = hosts.trained(name, mixer).train(), hosts.inputs(name), []
     for _ in range(2):
         torch.manual_seed(1)
         model.zero_grad()
@@ -123,10 +159,10 @@ def test_eager_hosts_still_return_their_attention_weights(hosts, name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "vit", "timm"])
-def test_copies_are_whole_and_apart(hosts, name):
+def test_copies_are_whole_and_apart(hosts, name, mixer):
     other, x = hosts.build(name), hosts.inputs(name)
     untouched = hosts.logits(other, x)
-    model = hosts.trained(name)
+    model = hosts.trained(name, mixer)
     expected = hosts.logits(model, x)
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     with torch.no_grad():
@@ -166,18 +202,22 @@ def test_other_image_sizes_get_their_own_offsets(hosts, name):
 
 @pytest.mark.parametrize(
     "options",
-    [{"qk_norm": True, "scale_attn_norm": True}, {"class_token": False, "global_pool": "avg", "qkv_bias": False}],
+    [
+        {"qk_norm": True, "scale_attn_norm": True},
+        {"class_token": False, "global_pool": "avg", "qkv_bias": False},
+        {"reg_tokens": 2},
+    ],
 )
-def test_timm_variants_and_masks_are_unchanged(hosts, options):
+def test_timm_variants_and_masks_are_unchanged(hosts, options, mixer):
     plain, x = hosts.build("timm", **options), hosts.inputs("timm")
-    model, tokens = convert(copy.deepcopy(plain)), 24 + plain.num_prefix_tokens
+    model, tokens = convert(copy.deepcopy(plain), mixer), 24 + plain.num_prefix_tokens
     masks = torch.rand(2, 1, 1, tokens) > 0.3, torch.randn(tokens, tokens)
     for call in ({}, {"is_causal": True}, *({"attn_mask": mask} for mask in masks)):
         assert_close(model(x, **call), plain(x, **call), **CLOSE)
 
 
-def test_half_precision_and_autocast(hosts):
-    model, ids = hosts.trained("llama"), hosts.inputs("llama")
+def test_half_precision_and_autocast(hosts, mixer):
+    model, ids = hosts.trained("llama", mixer), hosts.inputs("llama")
     exact = model(ids).logits
     with torch.autocast("cpu", torch.bfloat16):
         mixed = model(ids).logits
@@ -185,7 +225,7 @@ def test_half_precision_and_autocast(hosts):
     assert all(parameter.grad.dtype == torch.float32 for parameter in hosts.added(model).values())
     for logits in (mixed, model.bfloat16()(ids).logits):
         assert (logits - exact).norm() < 0.1 * exact.norm()
-    assert {p.dtype for p in convert(hosts.build("llama").bfloat16()).parameters()} == {torch.bfloat16}
+    assert {p.dtype for p in hosts.added(convert(hosts.build("llama").bfloat16(), mixer)).values()} == {torch.float32}
 
 
 def test_back_ends_agree(hosts):
@@ -255,12 +295,12 @@ def test_a_refusal_changes_nothing(hosts, call, error, message):
 
 def test_unsupported_hosts_are_refused(hosts):
     library = pytest.importorskip("transformers")
-    other = library.DistilBertModel(library.DistilBertConfig(vocab_size=9, dim=8, n_layers=1, n_heads=1, hidden_dim=8))
+    other = library.T5Model(library.T5Config(vocab_size=9, d_model=8, num_layers=1, num_heads=1, d_ff=8))
     for model in (other, torch.nn.Linear(2, 2), "gpt2", hosts.build("timm", attn_layer="diff")):
         with pytest.raises(TypeError, match=r"not a supported host.*GPT-2, Llama.*timm"):
             convert(model)
     for model, message in (
-        (hosts.build("timm", reg_tokens=2), "register"),
+        (hosts.build("gemma2", attn_logit_softcapping=50.0), "softcapping"),
         (hosts.build("timm", patch_drop_rate=0.5), "drops patches"),
         (hosts.build("llama", attn_implementation="flex_attention"), "set_attn_implementation"),
         (hosts.trained("gpt2", layers=[1]), "block 1 is already converted"),

@@ -13,7 +13,7 @@ from translution import convert
 
 transformers = pytest.importorskip("transformers")
 
-CAUSAL = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "bert-decoder"]
+CAUSAL = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3", "bert-decoder"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 LEFT_PADDED = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]])
 
@@ -32,32 +32,32 @@ def test_greedy_text_is_unchanged(hosts, name):
 
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("name", CAUSAL)
-def test_cached_generation_equals_recomputing(hosts, name, beams):
-    model, ids = hosts.trained(name), hosts.inputs(name, 5)
+def test_cached_generation_equals_recomputing(hosts, name, beams, mixer):
+    model, ids = hosts.trained(name, mixer), hosts.inputs(name, 5)
     options = {"attention_mask": LEFT_PADDED, "num_beams": beams}
     assert_close(generate(model, ids, **options), generate(model, ids, use_cache=False, **options), **CLOSE)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral"])
-def test_a_left_padded_prompt_continues_as_it_would_alone(hosts, name, beams):
-    model, ids = hosts.trained(name), hosts.inputs(name, 5)
+def test_a_left_padded_prompt_continues_as_it_would_alone(hosts, name, beams, mixer):
+    model, ids = hosts.trained(name, mixer), hosts.inputs(name, 5)
     tokens, logits = generate(model, ids, attention_mask=LEFT_PADDED, num_beams=beams)
     assert_close((tokens[:1, 2:], logits[:beams]), generate(model, ids[:1, 2:], num_beams=beams), **CLOSE)
 
 
 @pytest.mark.parametrize("options", [{}, {"attention_mask": LEFT_PADDED}, {"prefill_chunk_size": 2}])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral"])
-def test_a_static_cache_equals_a_dynamic_one(hosts, name, options):
-    model, ids = hosts.trained(name, layers=[1]), hosts.inputs(name, 5)
+def test_a_static_cache_equals_a_dynamic_one(hosts, name, options, mixer):
+    model, ids = hosts.trained(name, mixer, layers=[1]), hosts.inputs(name, 5)
     static = generate(model, ids, cache_implementation="static", disable_compile=True, **options)
     assert_close(static, generate(model, ids, **options), **CLOSE)
 
 
-@pytest.mark.parametrize("relative", ["qkv", "k", "v"])
+@pytest.mark.parametrize("mixer", [*(f"alpha:rank=3,relative={letters}" for letters in ("qkv", "k", "v")), "depthwise"])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_a_cache_can_be_fed_in_pieces_cropped_copied_and_selected(hosts, name, relative):
-    model, ids = hosts.trained(name, f"alpha:rank=3,relative={relative}"), hosts.inputs(name)
+def test_a_cache_can_be_fed_in_pieces_cropped_copied_and_selected(hosts, name, mixer):
+    model, ids = hosts.trained(name, mixer), hosts.inputs(name)
     whole, cache = model(ids).logits, transformers.DynamicCache(config=model.config)
     pieces = [model(piece, cache=cache).logits for piece in ids.split([3, 2, 1, 3], 1)]
     assert_close(torch.cat(pieces, 1), whole, **CLOSE)
@@ -133,7 +133,7 @@ def test_the_example_runs(hosts, tmp_path):
         *(pytest.param(*case, marks=pytest.mark.slow) for case in [("gpt2", "eager"), ("mistral", "sdpa")]),
     ],
 )
-def test_a_static_cache_compiles_as_many_graphs_as_in_the_host(hosts, name, implementation):
+def test_a_static_cache_compiles_as_many_graphs_as_in_the_host(hosts, name, implementation, mixer):
     def compiled(model):
         torch.compiler.reset()
         graphs = []
@@ -143,7 +143,7 @@ def test_a_static_cache_compiles_as_many_graphs_as_in_the_host(hosts, name, impl
         return generate(model, ids, attention_mask=LEFT_PADDED, **static), len(graphs)
 
     options, ids = {"attn_implementation": implementation}, hosts.inputs(name, 5)
-    model = hosts.trained(name, **options)
+    model = hosts.trained(name, mixer, **options)
     found, graphs = compiled(model)
     assert 0 < graphs == compiled(hosts.build(name, **options))[1]
     assert_close(found, generate(model, ids, attention_mask=LEFT_PADDED), **CLOSE)

@@ -4,8 +4,9 @@ import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,37 +15,68 @@ from torch import Tensor
 
 from translution import checks
 from translution.atomic import replacing
-from translution.interop.branch import Branch
-from translution.interop.conversion import Model, allocate, attach, build_branch, find_host, freeze_host
+from translution.interop import host_weights
+from translution.interop.branch import AnyBranch, build_branch
+from translution.interop.conversion import Model, allocate, attach, find_host, freeze_host
 from translution.interop.host import Host
 from translution.ops import BACKENDS
+from translution.report.text import some
 
 FORMAT = "translution-adapter"
-VERSION = 1
-SAMPLES = 64  # entries of each block's query projection, by which a file knows its host
-TOLERANCE = 2**-7  # their relative distance; rounding to bfloat16 moves them by at most half of this
+VERSION = 2
+
+
+class Adapter(NamedTuple):
+    host: dict[str, Any]
+    blocks: dict[int, Any]
+    weights: list[str]  # the host's keys that have a fingerprint
+    model: dict[str, Any]  # its class and config, in a folder from `save_pretrained`
+    tensors: dict[str, Tensor]
 
 
 def save_adapter(model: torch.nn.Module, path: str | os.PathLike[str], *, include: Sequence[str] = ()) -> None:
     """Writes what `convert` added, with its options, to one safetensors file. If it fails, an earlier file stays whole.
 
-    `include` names submodules of the host to save as well, such as a newly trained "classifier".
+    A head that was newly drawn or is trainable goes with it. `include` names other submodules of the host to save.
     """
     host, path = find_host(model), Path(path).expanduser()
-    if not (branches := host.branches()):
+    if not host.branches():
         raise ValueError(f"this {type(host.model).__name__} has no adapter to save: call convert first")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; expected a file name such as {path / 'adapter.safetensors'}")
     extras = _included(host, [include] if isinstance(include, str) else include)
-    tensors = _branch_tensors(branches) | {f"host.{key}": value for key, value in extras.items()}
+    write_adapter(host, path, extras=extras)
+    _warn_of_unsaved(host, {*extras, *host_weights.head_keys(host).values()})
+
+
+def write_adapter(
+    host: Host, path: Path, *, extras: Sequence[str] = (), state: Mapping[str, Tensor] = {}, model: Any = None
+) -> None:
+    """`state` has tensors to write in the place of the host's own."""
+    state, branches = (
+        {**dict(host.model.named_buffers()), **dict(host.model.named_parameters()), **state},
+        host.branches(),
+    )
+    if extras:
+        state = host.model.state_dict() | state
+    names = {id(p): key for key, p in host.model.named_parameters()}
+    keys = {f"blocks.{i}.{key}": names[id(p)] for i, branch in branches.items() for key, p in branch.named_parameters()}
+    keys |= {f"host.{key}": key for key in extras}
+    keys |= {f"head.{plain}": key for plain, key in host_weights.head_keys(host).items() if key not in extras}
+    tensors = {name: state[key] for name, key in keys.items()}
     for key, value in tensors.items():
         if value.is_meta or hasattr(value, "full_tensor"):
             raise ValueError(f"cannot save {key}: it is {'on the meta device' if value.is_meta else 'sharded'}")
-    _warn_of_unsaved(host, extras)
-    tensors["samples"] = _samples(host)
-    options = {"host": _describe(host), "blocks": {index: _options(branch) for index, branch in branches.items()}}
+    fingerprints = host_weights.fingerprints(host, state)
+    tensors |= {
+        "samples": host_weights.query_samples(host, state),
+        "fingerprints": torch.stack([*fingerprints.values()]),
+    }
+    described = _describe(host) | {"causal": next(iter(branches.values())).geometry.causal}
+    options = {"host": described, "blocks": {index: branch.options() for index, branch in branches.items()}}
+    options |= {"weights": [*fingerprints]} | ({"model": model} if model else {})  # type: ignore[dict-item]
     data = save(
-        {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()},
+        {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()},
         {"format": FORMAT, "version": str(VERSION), "options": json.dumps(options)},
     )
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,16 +93,19 @@ def load_adapter(
 
     Args:
         freeze: leave only the branches trainable.
-        check_host: refuse a host of the right shape whose weights are not those that the adapter was saved with.
+        check_host: refuse a host of the right shape whose weights are not those that the adapter was saved with, and
+            warn if only some differ.
         backend: that of the branches that this adds.
     """
     checks.flag("freeze", freeze)
     checks.flag("check_host", check_host)
     checks.one_of("backend", backend, BACKENDS)
     path = Path(path).expanduser()
-    saved, blocks, tensors = _read(path)
+    saved, blocks, weights, _, tensors = read_adapter(path)
     present = find_host(model).branches()
     host = find_host(model, to_change=not present)
+    if saved.get("causal") is True and getattr(getattr(host.model, "config", None), "is_causal", None) is False:
+        host = replace(host, causal=True)  # its layers warn that they have no weights for later tokens
     if changes := [
         f"{key} {saved.get(key)}, not {own}" for key, own in _describe(host).items() if saved.get(key) != own
     ]:
@@ -79,17 +114,22 @@ def load_adapter(
         if not blocks or not set(blocks) <= set(range(len(host.attentions))):
             raise ValueError(f"it names the blocks {sorted(blocks)}")
         branches = {index: build_branch(host, {**options, "backend": backend}) for index, options in blocks.items()}
-        samples = tensors.pop("samples").view(len(host.attentions), SAMPLES).float()
+        samples = tensors.pop("samples").view(len(host.attentions), host_weights.SAMPLES).float()
+        rows = tensors.pop("fingerprints", torch.empty(0)).view(len(weights), host_weights.FINGERPRINT).float()
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is a damaged adapter: {error}") from error
-    if check_host and not torch.dist(_samples(host), samples) <= TOLERANCE * samples.norm():
+    if check_host and not host_weights.is_close(host_weights.query_samples(host, {}), samples):
         raise ValueError(
             f"{path} is for another host: this {host.family} has the same shape, but other weights. "
             "Load the model that the adapter was trained on, or pass check_host=False"
         )
-    if present and {i: _options(b) for i, b in present.items()} != {i: _options(b) for i, b in branches.items()}:
+    if present and {i: b.options() for i, b in present.items()} != {i: b.options() for i, b in branches.items()}:
         raise ValueError(f"the model is converted with other layers or options than {path}; load it onto a fresh copy")
-    own = {f"host.{key}": value for key, value in host.model.state_dict().items()}
+    state = host.model.state_dict()
+    own = {f"host.{key}": value for key, value in state.items()}
+    own |= {f"head.{plain}": state[key] for plain, key in host_weights.own_keys(host).items() if key in state}
+    heads = [key for key in tensors if key.startswith("head.")]
+    unfit = {key: tensors.pop(key) for key in heads if key not in own or own[key].shape != tensors[key].shape}
     _check_shapes(path, tensors, _branch_tensors(branches) | {key: own[key] for key in tensors if key in own})
 
     if not present:
@@ -100,6 +140,14 @@ def load_adapter(
         targets[key].copy_(value)
     if freeze:
         freeze_host(host)
+    found = host_weights.fingerprints(host, state) if check_host else {}
+    other = [key for key, row in zip(weights, rows, strict=True) if not host_weights.is_close(found.get(key, row), row)]
+    if other := sorted({*other, *(key.removeprefix("head.") for key in unfit if key in own)}):
+        warnings.warn(
+            f"{path} was trained with other weights in {some(other)}, so the outputs will differ. "
+            "save_adapter(include=...) saves such parts",
+            stacklevel=2,
+        )
     return model
 
 
@@ -108,48 +156,30 @@ def _describe(host: Host) -> dict[str, Any]:
     return {"family": host.family, "depth": len(host.attentions), **sizes}
 
 
-def _options(branch: Branch) -> dict[str, Any]:
-    axes = branch.geometry.axes
-    return {
-        "rank": branch.rank,
-        "relative": branch.relative,
-        "sharing": axes[0].sharing,
-        "radius": None if axes[0].sharing == "none" else [axis.radius for axis in axes],
-        "grid": list(branch.geometry.grid),
-    }
-
-
-def _branch_tensors(branches: Mapping[int, Branch]) -> dict[str, Tensor]:
+def _branch_tensors(branches: Mapping[int, AnyBranch]) -> dict[str, Tensor]:
     return {f"blocks.{i}.{key}": x for i, branch in branches.items() for key, x in branch.state_dict().items()}
 
 
-def _samples(host: Host) -> Tensor:
-    weights = [host.weight(index).detach().flatten() for index in range(len(host.attentions))]
-    return torch.stack([x[torch.arange(SAMPLES) * (len(x) - 1) // (SAMPLES - 1)].float().cpu() for x in weights])
-
-
-def _included(host: Host, names: Sequence[str]) -> dict[str, Tensor]:
-    state = {key: value for key, value in host.model.state_dict().items() if ".translution." not in key}
-    found: dict[str, Tensor] = {}
+def _included(host: Host, names: Sequence[str]) -> list[str]:
+    keys, found = [key for key in host.model.state_dict() if ".translution." not in key], []
     for name in names:
-        if not (part := {key: value for key, value in state.items() if f"{key}.".startswith(f"{name}.")}):
+        if not (part := [key for key in keys if f"{key}.".startswith(f"{name}.")]):
             children = ", ".join(child for child, _ in host.model.named_children())
             raise ValueError(f"include names {name!r}, but the model has no weights there; its parts are {children}")
-        found |= part
+        found += part
     return found
 
 
-def _warn_of_unsaved(host: Host, extras: Mapping[str, Tensor]) -> None:
+def _warn_of_unsaved(host: Host, saved: set[str]) -> None:
     """Whoever thaws part of a frozen host means to keep it. PEFT saves its own."""
     added = {id(p) for branch in host.branches().values() for p in branch.parameters()}
     others = {key: p.requires_grad for key, p in host.model.named_parameters() if id(p) not in added}
-    unsaved = [key for key, trainable in others.items() if trainable and key not in extras]
+    unsaved = [key for key, trainable in others.items() if trainable and key not in saved]
     if unsaved and not all(others.values()) and not hasattr(host.model, "peft_config"):
         warnings.warn(f"{unsaved[0]} is trainable, but is not saved: name its module in include=", stacklevel=3)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[int, Any], dict[str, Tensor]]:
-    """The file's host, its options by block, and its tensors."""
+def read_adapter(path: Path) -> Adapter:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not an adapter: {'it is a folder' if path.is_dir() else 'no such file'}")
     try:
@@ -157,9 +187,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[int, Any], dict[str, Tensor]
             header, keys = file.metadata() or {}, file.keys()
             if header.get("format") != FORMAT:
                 raise ValueError(f"{path} is not from save_adapter: expected the format {FORMAT!r} in its metadata")
-            if header.get("version") != str(VERSION):
+            if header.get("version") not in map(str, range(1, VERSION + 1)):
                 raise ValueError(
-                    f"{path} has format version {header.get('version')}, but this release reads version {VERSION}; "
+                    f"{path} has format version {header.get('version')}, but this release reads up to {VERSION}; "
                     "if a newer release wrote it, upgrade translution"
                 )
             tensors = {key: file.get_tensor(key) for key in keys}
@@ -167,7 +197,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[int, Any], dict[str, Tensor]
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
     try:
         options = json.loads(header["options"])
-        return dict(options["host"]), {int(index): block for index, block in options["blocks"].items()}, tensors
+        blocks = {int(index): block for index, block in options["blocks"].items()}
+        weights = [*map(str, options.get("weights", ()))]
+        return Adapter(dict(options["host"]), blocks, weights, dict(options.get("model", {})), tensors)
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is a damaged adapter: its options cannot be read ({error!r})") from error
 

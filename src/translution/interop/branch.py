@@ -1,127 +1,36 @@
-"""α's narrow, relative branch, made to share the softmax of somebody else's attention."""
+"""The two kinds of branch, built from their options."""
 
-from collections.abc import Callable
-from functools import partial
-
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from collections.abc import Mapping
+from typing import Any
 
 from translution import checks
-from translution.geometry import Geometry, Pairs, Region
-from translution.mixers.alpha import alpha_attention, narrow_widths
-from translution.mixers.translution_base import letters_of
-from translution.ops import BACKENDS
-from translution.ops.definition import Operand, Tables, join_heads
+from translution.geometry import Geometry
+from translution.interop.alpha_branch import Branch
+from translution.interop.depthwise_branch import DepthwiseBranch
 
-Remember = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+AnyBranch = Branch | DepthwiseBranch
 
-# Who attends in the host, before any mask.
-_PAST, _ALL = Geometry.create(1, causal=True), Geometry.create(1)
+OPTIONS = {"alpha": ("rank", "relative", "sharing", "radius", "backend"), "depthwise": ("rank", "radius")}
 
 
-class Branch(nn.Module):
-    """`AlphaTranslution` with the host's Q, K and V as its dense branch, and with nothing halved.
-
-    The narrow queries' projection and `up` start at zero, so the host's output does not change. The tables start as
-    identities: the branch first learns what all offsets have in common. Its matrices are bare parameters, so that a
-    library's initialiser, quantiser or "all linear layers" rule passes them by.
-    """
-
-    q_table: nn.Parameter | None
-    k_table: nn.Parameter | None
-    v_table: nn.Parameter | None
-    down: nn.Parameter
-    up: nn.Parameter | None
-
-    def __init__(
-        self, dim: int, heads: int, head_dim: int, geometry: Geometry, *, rank: int, relative: str, backend: str
-    ) -> None:
-        """Builds on the meta device: `to_empty` and `reset_parameters` follow once the size is known to fit."""
-        super().__init__()
-        if not letters_of(relative):
-            raise ValueError("relative must hold some of 'q', 'k' and 'v', each once, like 'kv', got ''")
-        self.heads, self.rank, self.geometry = heads, checks.integer("rank", rank), geometry
-        self.relative = letters_of(relative)
-        self.backend = checks.one_of("backend", backend, BACKENDS)
-        self.width = width = self.rank * heads
-        self.widths = narrow_widths(relative, width)
-        shapes: dict[str, tuple[int, ...] | None]
-        shapes = {"down": (sum(self.widths), dim), "up": (heads * head_dim, width) if "v" in relative else None}
-        shapes |= {f"{letter}_table": (geometry.rows, width, width) if letter in relative else None for letter in "qkv"}
-        for name, shape in shapes.items():
-            self.register_parameter(name, None if shape is None else nn.Parameter(torch.empty(shape, device="meta")))
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        bound = self.down.shape[1] ** -0.5
-        self.down.uniform_(-bound, bound)
-        self.down[: self.widths[0]] = 0
-        if self.up is not None:
-            self.up.zero_()
-        for table in (self.q_table, self.k_table, self.v_table):
-            if table is not None:
-                table.zero_().diagonal(dim1=1, dim2=2).fill_(1)
-
-    def extra_repr(self) -> str:
-        return f"rank={self.rank}, relative={self.relative!r}, grid={self.geometry.grid}, rows={self.geometry.rows}"
-
-    def forward(
-        self,
-        x: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        scale: float,
-        mask: Tensor | None = None,
-        causal: bool = False,
-        dropout_p: float = 0.0,
-        grid: tuple[int, ...] | None = None,
-        remember: Remember | None = None,
-        need_weights: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Stands in for the host's scaled dot-product attention.
-
-        Args:
-            x: (batch, tokens, dim), from which the host made `q`, `k` and `v`.
-            q: (batch, heads, tokens, head_dim). `k` and `v` may have fewer heads, each serving a group.
-            mask: boolean or additive, broadcast over (batch, heads, queries, keys). It alone decides who attends.
-            causal: whether, with no mask, a token sees only itself and those before it.
-            grid: the shape of an image's patches. Text needs none.
-            remember: appends keys and values to a cache, and returns all that the new tokens can see.
-
-        Returns:
-            (batch, tokens, heads × head_dim), and the attention weights if they are needed.
-        """
-        narrow_q, narrow_k, narrow_v = linear(x, self.down).split_with_sizes(self.widths, 2)
-        if remember is not None:
-            k, v, narrow_k, narrow_v = _through_cache(remember, k, v, narrow_k, narrow_v)
-        # Fused attention keeps its scores in float32 too. Rounded to 8 bits, a large score is off by a whole unit.
-        exact = q.dtype if torch.is_autocast_enabled(q.device.type) else torch.promote_types(q.dtype, torch.float32)
-        parts = zip((q.to(exact), k.to(exact), v), (narrow_q, narrow_k, narrow_v), self.widths, strict=True)
-        operands = [Operand(dense, narrow if width else None) for dense, narrow, width in parts]
-
-        tables = Tables(self.heads, self.q_table, self.k_table, self.v_table)
-        pairs = self._pairs(q.shape[2], k.shape[2], grid, mask, causal)
-        up = None if self.up is None else partial(linear, weight=self.up)
-        options = {"scale": scale, "dropout": dropout_p, "backend": self.backend, "need_weights": need_weights}
-        return alpha_attention(operands, tables, pairs, up, **options)
-
-    def _pairs(self, queries: int, keys: int, grid: tuple[int, ...] | None, mask: Tensor | None, causal: bool) -> Pairs:
-        region = Region((keys,) if grid is None else grid, (keys - queries, keys), ((0, keys),))
-        self.geometry.check_fits(region.grid)
-        if mask is None:
-            return Pairs(self.geometry, region, host=_PAST if causal else _ALL)
-        mask = mask[(None,) * (4 - mask.ndim)][..., :keys]  # a static cache's mask also covers its empty slots
-        allowed, bias = (None, mask) if mask.is_floating_point() else (mask, None)
-        return Pairs(self.geometry, region, allowed, bias, host=_ALL)
+def default_options(mixer: str, axes: int) -> dict[str, Any]:
+    """With the largest default rank."""
+    if mixer == "depthwise":
+        return {"mixer": mixer, "rank": 32, "radius": 3 if axes == 1 else 1}
+    sharing = {"sharing": "log", "radius": 4} if axes == 1 else {"sharing": "clip", "radius": 2}
+    return {"rank": 4, "relative": "qkv", **sharing, "backend": "auto"}
 
 
-def _through_cache(remember: Remember, k: Tensor, v: Tensor, *narrow: Tensor) -> tuple[Tensor, ...]:
-    """The narrow features ride as extra columns of the values, so whatever reorders or crops a cache moves them too."""
-    batch, heads, tokens, _ = v.shape
-    columns = [v, *(x.view(batch, tokens, heads, x.shape[2] // heads).transpose(1, 2) for x in narrow)]
-    k, wide = remember(k, torch.cat(columns, 3))
-    v, *columns = wide.split([x.shape[3] for x in columns], 3)
-    return k, v, *map(join_heads, columns)
+def build_branch(host: Any, options: Mapping[str, Any]) -> AnyBranch:
+    """One block's branch, on the meta device. `options` may name another grid than the host's."""
+    shape = {"grid": options.get("grid", host.grid), "causal": host.causal, "class_token": host.class_token}
+    if checks.one_of("mixer", options.get("mixer", "alpha"), tuple(OPTIONS)) == "depthwise":
+        return DepthwiseBranch(host.dim, Geometry.create(**shape), rank=options["rank"], radius=options["radius"])
+    if host.refusal:
+        raise ValueError(host.refusal)
+    sharing = checks.one_of("sharing", options["sharing"], ("none", "clip", "log"))
+    if sharing == "none" and host.prefix > 1:
+        raise ValueError("a host with register tokens needs sharing 'clip' or 'log', got 'none'")
+    geometry = Geometry.create(**shape, sharing=sharing, radius=options["radius"])
+    rest = {key: options[key] for key in ("rank", "relative", "backend")}
+    return Branch(host.dim, host.heads, host.head_dim, geometry, **rest)

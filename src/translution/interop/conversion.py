@@ -1,26 +1,30 @@
-"""Gives a pretrained transformer α's relative branch."""
+"""Gives a pretrained transformer a relative branch: α's, or the depthwise layer's."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib import import_module
 from numbers import Integral
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from translution import checks, memory
-from translution.geometry import Geometry
-from translution.interop.branch import Branch
-from translution.interop.host import Converted, Host
+from translution.interop.branch import OPTIONS, AnyBranch, build_branch, default_options
+from translution.interop.host import Converted, Host, Link
 from translution.mixers.registry import resolve
 from translution.mixers.spec import MixerSpec, parse_mixers
 
 Model = TypeVar("Model", bound=nn.Module)
 
-SUPPORTED = "Hugging Face GPT-2, Llama, Mistral, Qwen2, Qwen3, BERT and ViT, and timm's VisionTransformer"
-OPTIONS = ("rank", "relative", "sharing", "radius", "backend")
-DEFAULT_RANK, DEFAULT_SHARE = 4, 0.05  # the default rank shrinks until the branches are at most this share of the host
+SUPPORTED = (
+    "Hugging Face GPT-2, Llama, Mistral, Qwen2, Qwen3, Gemma, BERT, RoBERTa, DistilBERT, Whisper, ViT, DINOv2, CLIP "
+    "and SigLIP, and timm's VisionTransformer"
+)
+DEFAULT_SHARE = 0.05  # the default rank shrinks until the branches are at most this share of the host
 
-_LIBRARIES = {"transformers": "huggingface", "timm": "timm_vit"}
+_LIBRARIES = {"transformers": "families", "timm": "timm_vit"}
+_UNFIT_PEFT = ("PREFIX_TUNING", "CARTRIDGE", "ADAPTION_PROMPT")  # they fill the cache, or replace the attention
 
 
 def convert(
@@ -30,15 +34,15 @@ def convert(
     *,
     freeze: bool = False,
 ) -> Model:
-    """Adds α-Translution's relative branch to a model's attention, in place, and returns the model.
+    """Adds a relative branch to a model's attention, in place, and returns the model.
 
     Its output stays the same until the branch is trained. If this raises, the model is as it was.
 
     Args:
-        pretrained: a Hugging Face GPT-2, Llama, Mistral, Qwen2, Qwen3, BERT or ViT with any head, or timm's
-            `VisionTransformer`. It may be wrapped by PEFT.
-        mixer: an α mixer string such as "alpha:rank=8,radius=16", or one for each of `layers`. Options left out are
-            chosen to suit the host.
+        pretrained: a Hugging Face GPT-2, Llama, Mistral, Qwen2, Qwen3, Gemma, BERT, RoBERTa, DistilBERT, Whisper, ViT,
+            DINOv2, CLIP or SigLIP with any head, or timm's `VisionTransformer`. It may be wrapped by PEFT.
+        mixer: "alpha" (the default) or "depthwise", with any options as in "alpha:rank=8,radius=16"; or one for each
+            of `layers`. Options left out are chosen to suit the host.
         layers: the indices of the blocks to convert, or all.
         freeze: leave only the branches trainable.
     """
@@ -50,8 +54,7 @@ def convert(
         specs *= len(indices)
     if len(specs) != len(indices):
         raise ValueError(f"mixer {mixer!r} names {len(specs)} block(s), but {len(indices)} are to be converted")
-    defaults = _defaults(host)
-    branches = {i: build_branch(host, _options(spec, defaults)) for i, spec in zip(indices, specs, strict=True)}
+    branches = {i: build_branch(host, _options(host, spec)) for i, spec in zip(indices, specs, strict=True)}
     allocate(host, branches)
     attach(host, branches)
     if freeze:
@@ -61,6 +64,7 @@ def convert(
 
 def find_host(model: Any, *, to_change: bool = False) -> Host:
     """The supported model inside any PEFT, `torch.compile` and data-parallel wrappers."""
+    wrapper: Any = None
     while isinstance(model, nn.Module):
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             if to_change:
@@ -69,13 +73,16 @@ def find_host(model: Any, *, to_change: bool = False) -> Host:
         elif hasattr(model, "_orig_mod"):
             model = model._orig_mod
         elif hasattr(type(model), "get_base_model"):
-            model = model.get_base_model()  # type: ignore[operator]
+            wrapper, model = model, model.get_base_model()  # type: ignore[operator]
+            methods = {getattr(config.peft_type, "value", "") for config in wrapper.peft_config.values()}
+            if unfit := methods.intersection(_UNFIT_PEFT):
+                raise ValueError(f"PEFT's {min(unfit)} does not work on a converted model; LoRA and most others do")
         else:
             break
     origins = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     for library, module in _LIBRARIES.items():
         if library in origins and (host := import_module(f"translution.interop.{module}").describe(model)):
-            return host
+            return replace(host, wrapper=wrapper)
     raise TypeError(f"{type(model).__name__} is not a supported host; expected one of {SUPPORTED}")
 
 
@@ -94,44 +101,29 @@ def _indices(layers: Iterable[int] | None, depth: int) -> list[int]:
     return indices
 
 
-def _defaults(host: Host) -> dict[str, Any]:
-    sharing = {"sharing": "log", "radius": 4} if len(host.grid) == 1 else {"sharing": "clip", "radius": 2}
-    room = DEFAULT_SHARE * _count(host.model) / len(host.attentions)
-    for rank in range(DEFAULT_RANK, 0, -1):
-        options = {"rank": rank, "relative": "qkv", **sharing, "backend": "auto"}
-        if _count(build_branch(host, options)) <= room:
-            break
-    return options
-
-
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _options(spec: MixerSpec, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    if spec.name != "alpha":
-        raise ValueError(f"convert takes an 'alpha' mixer, the one that keeps the host's attention, got {spec.name!r}")
+def _options(host: Host, spec: MixerSpec) -> dict[str, Any]:
+    if spec.name not in OPTIONS:
+        raise ValueError(f"convert takes an 'alpha' mixer or a 'depthwise' one, got {spec.name!r}")
     for key in spec.options:
-        if key not in OPTIONS:
-            raise ValueError(f"convert has no mixer option {key!r}; expected one of {', '.join(OPTIONS)}")
-    given = {key: value for key, value in resolve(spec).options.items() if key in spec.options}
-    return {**defaults, **({"radius": None} if given.get("sharing") == "none" else {}), **given}
-
-
-def build_branch(host: Host, options: Mapping[str, Any]) -> Branch:
-    """One block's branch, on the meta device. `options` may name another grid than the host's."""
-    geometry = Geometry.create(
-        options.get("grid", host.grid),
-        causal=host.causal,
-        class_token=host.class_token,
-        sharing=checks.one_of("sharing", options["sharing"], ("none", "clip", "log")),
-        radius=options["radius"],
+        if key not in OPTIONS[spec.name]:
+            raise ValueError(f"convert has no mixer option {key!r}; expected one of {', '.join(OPTIONS[spec.name])}")
+    options, room = (
+        default_options(spec.name, len(host.grid)),
+        DEFAULT_SHARE * _count(host.model) / len(host.attentions),
     )
-    rest = {key: options[key] for key in ("rank", "relative", "backend")}
-    return Branch(host.dim, host.heads, host.head_dim, geometry, **rest)
+    while options["rank"] > 1 and _count(build_branch(host, options)) > room:
+        options["rank"] -= 1
+    # The depthwise layer itself has no rank.
+    checked = resolve(MixerSpec("alpha", spec.options)).options
+    given = {key: value for key, value in checked.items() if key in spec.options}
+    return {**options, **({"radius": None} if given.get("sharing") == "none" else {}), **given}
 
 
-def allocate(host: Host, branches: Mapping[int, Branch]) -> None:
+def allocate(host: Host, branches: Mapping[int, AnyBranch]) -> None:
     """Checks that each block can take its branch, and initialises that on the block's device. The host is untouched."""
     for index, branch in branches.items():
         layer = host.attentions[index]
@@ -145,7 +137,8 @@ def allocate(host: Host, branches: Mapping[int, Branch]) -> None:
         if hasattr(layer, "_hf_hook") and host.weight(index).is_meta:
             raise ValueError(f"block {index} is offloaded; load the model with a device_map that keeps it on a device")
         floats = (p for p in (host.weight(index), *host.model.parameters()) if p.is_floating_point())
-        branch.to(next(p.dtype for p in floats if p.element_size() > 1))
+        # As with LoRA, 16 bits would round the updates away, and AdamW's squares would underflow.
+        branch.to(torch.promote_types(next(p.dtype for p in floats if p.element_size() > 1), torch.float32))
     for device in {host.weight(index).device for index in branches}:
         here = [branch for index, branch in branches.items() if host.weight(index).device == device]
         size = sum(parameter.nbytes for branch in here for parameter in branch.parameters())
@@ -154,13 +147,19 @@ def allocate(host: Host, branches: Mapping[int, Branch]) -> None:
             branch.to_empty(device=device).reset_parameters()
 
 
-def attach(host: Host, branches: Mapping[int, Branch]) -> None:
-    if not host.branches():
+def attach(host: Host, branches: Mapping[int, AnyBranch]) -> None:
+    link = next((layer.link for layer in host.attentions if isinstance(layer, Converted)), None)
+    import_module("translution.interop.folders").keep_branches(host, first=link is None)
+    if link is None:
+        link = Link(host.model)
         host.prepare()
+        if host.patches is not None:
+            host.patches.register_forward_hook(link.note_grid)
+    link.wrapper = link.wrapper if host.wrapper is None else host.wrapper
     for index, branch in branches.items():
         layer = host.attentions[index]
         layer.__class__ = host.converted
-        layer.translution = branch.train(layer.training)
+        layer.translution, layer.link, layer.prefix = branch.train(layer.training), link, host.prefix
         if hasattr(layer, "_old_forward"):  # where a device_map's hook keeps the method that it wraps
             layer._old_forward = host.converted.forward.__get__(layer)
 

@@ -6,13 +6,48 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from translution.interop.branch import Branch
+from translution.interop.branch import AnyBranch
+
+
+class Link:
+    """What a model's converted layers need to know of the whole: its images' grids, and whether PEFT has them off."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.wrapper: Any = None  # PEFT's, if `convert` was given it
+        self.grids: dict[int, tuple[int, ...]] = {}
+        self._peft_config: Any = None
+        self._tuner: Any = None
+
+    def note_grid(self, _: nn.Module, __: Any, patches: Tensor) -> None:
+        """A hook on the patch projection. Checkpointing recomputes blocks later, so each size keeps its last grid."""
+        height, width = patches.shape[-2:]
+        self.grids[height * width] = height, width
+
+    def is_off(self) -> bool:
+        """The branches follow PEFT's adapters, whichever came first."""
+        if (config := getattr(self.model, "peft_config", None)) is not self._peft_config:
+            tuners = (part for part in self.model.modules() if hasattr(type(part), "enable_adapters"))
+            self._peft_config = config
+            self._tuner = next((part for part in tuners if hasattr(part, "_disable_adapters")), None)
+        return getattr(self._tuner, "_disable_adapters", False) or getattr(self.wrapper, "_adapters_disabled", False)
 
 
 class Converted(nn.Module):
-    """The base of the subclasses that a host's attention layers become. Each repeats its parent's projections."""
+    """The base of the subclasses that a host's attention layers become, so that keys and hooks stay as they were."""
 
-    translution: Branch
+    translution: AnyBranch
+    link: Link
+    prefix: int  # the class and register tokens before an image's patches
+
+    def grid_of(self, x: Tensor, given: tuple[int, ...] | None = None) -> tuple[int, ...] | None:
+        """The shape of the patches in `x`, or None for a sequence."""
+        if len(built := self.translution.geometry.grid) == 1:
+            return None
+        height, width = given or self.link.grids.get(x.shape[1] - self.prefix, built)
+        if (tokens := self.prefix + height * width) != x.shape[1]:
+            raise ValueError(f"a converted block needs all {tokens} tokens, got {x.shape[1]}")
+        return height, width
 
 
 @dataclass(frozen=True)
@@ -28,12 +63,23 @@ class Host:
     head_dim: int
     grid: tuple[int, ...]  # the longest text, or an image's patches
     causal: bool = False
-    class_token: bool = False
+    prefix: int = 0  # the first of these tokens is taken for the class token, and the rest for registers
+    patches: nn.Module | None = None  # the convolution that makes them
+    task_heads: tuple[nn.Module, ...] = ()  # what a checkpoint of the backbone may lack
+    refusal: str = ""  # why α's branch cannot join this host's attention
     prepare: Callable[[], object] = lambda: None  # changes outside the attention layers, made once
+    wrapper: Any = None  # PEFT's model around it
 
-    def branches(self) -> dict[int, Branch]:
+    @property
+    def class_token(self) -> bool:
+        return self.prefix > 0
+
+    def branches(self) -> dict[int, AnyBranch]:
         return {i: layer.translution for i, layer in enumerate(self.attentions) if isinstance(layer, Converted)}
 
     def weight(self, index: int) -> Tensor:
-        """A block's query projection, even under a LoRA wrapper."""
-        return getattr(self.attentions[index], self.projection).weight
+        """A block's query projection, even under PEFT's wrappers."""
+        layer = getattr(self.attentions[index], self.projection)
+        while hasattr(layer, "base_layer"):
+            layer = layer.base_layer
+        return layer.weight

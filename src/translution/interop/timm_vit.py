@@ -1,40 +1,31 @@
 """timm's `VisionTransformer` as a host."""
 
+from functools import partial
 from typing import Any
 
 from timm.layers import Attention
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from translution.interop import masks
+from translution.interop.depthwise_branch import DepthwiseBranch
 from translution.interop.host import Converted, Host
 
 
-class _Grids:
-    """A hook on the patch projection. timm tells its blocks only the number of tokens, so this notes their grid.
-
-    It keeps the latest grid of each size, as checkpointing may recompute a block after other images have passed.
-    """
-
-    def __init__(self) -> None:
-        self.by_patches: dict[int, tuple[int, int]] = {}
-
-    def __call__(self, module: nn.Module, args: Any, patches: Tensor) -> None:
-        height, width = patches.shape[-2:]
-        self.by_patches[height * width] = height, width
-
-
 class ConvertedTimmAttention(Converted, Attention):
-    grids: _Grids
-
     def forward(self: Any, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-        geometry = self.translution.geometry
-        grid = self.grids.by_patches.get(x.shape[1] - geometry.class_token, geometry.grid)
-        if geometry.tokens(grid) != x.shape[1]:
-            raise ValueError(f"a converted block needs all {geometry.tokens(grid)} tokens, got {x.shape[1]}")
+        if self.link.is_off():
+            return Attention.forward(self, x, attn_mask, is_causal)
+        branch, grid = self.translution, self.grid_of(x)
         if is_causal and attn_mask is not None:
             raise ValueError("got both attn_mask and is_causal=True; give one mask that is also causal")
+        if isinstance(branch, DepthwiseBranch):
+            sees = (
+                masks.in_order if is_causal else None if attn_mask is None else partial(masks.by_pairs, attn_mask, None)
+            )
+            return Attention.forward(self, x, attn_mask, is_causal) + branch(*branch.project(x), grid=grid, sees=sees)
         q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4)
-        mixed, _ = self.translution(
+        mixed, _ = branch(
             x,
             self.q_norm(q),
             self.k_norm(k),
@@ -59,19 +50,8 @@ def describe(model: Any) -> Host | None:
         return None
     if not isinstance(getattr(vit.patch_embed, "proj", None), nn.Conv2d):
         return None
-    if vit.num_prefix_tokens > 1:
-        raise ValueError(
-            f"this ViT has {vit.num_prefix_tokens} class, register or distillation tokens; convert takes at most one"
-        )
     if not isinstance(vit.patch_drop, nn.Identity):
         raise ValueError("this ViT drops patches, which loses their offsets: build it with patch_drop_rate=0")
-
-    def prepare() -> None:
-        grids = _Grids()
-        vit.patch_embed.proj.register_forward_hook(grids)
-        for layer in attentions:
-            layer.grids = grids
-
     return Host(
         model,
         "timm-vit",
@@ -83,6 +63,7 @@ def describe(model: Any) -> Host | None:
         attentions[0].num_heads,
         attentions[0].head_dim,
         tuple(vit.patch_embed.grid_size),
-        class_token=vit.num_prefix_tokens == 1,
-        prepare=prepare,
+        prefix=vit.num_prefix_tokens,
+        patches=vit.patch_embed.proj,
+        task_heads=tuple(part for name, part in vit.named_children() if name.startswith(("head", "fc_norm"))),
     )

@@ -14,6 +14,7 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -140,11 +141,13 @@ def load(
     dtype: torch.dtype | None = None,
     backend: str = "auto",
 ) -> Any:
-    """Opens a folder written by `save` or by a training run. The model comes in evaluation mode.
+    """Opens a folder written by `save`, a training run or a converted model's `save_pretrained`, in evaluation mode.
 
     `dtype` defaults to that of the saved weights, and `device` to torch's default device.
     """
     folder = Path(folder).expanduser()
+    if (folder / "translution.safetensors").is_file():
+        return import_module("translution.interop.folders").load_folder(folder, device, dtype, backend)
     config = load_config(folder)
     device = torch.get_default_device() if device is None else torch.device(device)
     source = f"{folder / WEIGHTS} does not match {CONFIG}"
