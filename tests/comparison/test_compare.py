@@ -137,7 +137,7 @@ def test_each_mixer_is_fine_tuned_from_its_own_pre_training(tmp_path):
     ("options", "message"),
     [
         ({"mixers": ["attention", "alfa"]}, "unknown mixer 'alfa'"),
-        ({"mixers": []}, "--mixers"),
+        ({"mixer": "alpha"}, "--mixers"),
         ({"mixers": "alpha"}, "must be a list"),
         ({"rates": [0]}, "above 0"),
         ({"seeds": 0}, "seeds"),

@@ -3,12 +3,17 @@
 import csv
 import json
 import shutil
+from itertools import combinations
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from training import tiny
 from translution import compare
+from translution.comparison.page import page as render
+from translution.comparison.results import read_results
+from translution.comparison.verdict import verdict
 
 MARKUP = "<img src=x onerror=document.title='run'></script>&amp;"
 NAMES = [MARKUP, "=HYPERLINK(1)", "@a;-1+2", "plain"]
@@ -50,6 +55,7 @@ def test_the_page_in_a_browser(out):
         assert page.locator("img, b").count() == 0 and "+<b>.csv" in page.inner_text("body")
         assert "plain failed: taps must be" in page.inner_text(".error")
         assert page.locator("svg").count() == 5 and page.locator("circle").count() == 9
+        assert page.locator("h1 + .verdict p").all_inner_texts() == verdict(read_results(out / "results.json"))
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
         for order in ([2, 1, 0, 3], [0, 1, 2, 3]):  # the failed entry has no figure, and stays last
@@ -59,4 +65,21 @@ def test_the_page_in_a_browser(out):
         names.nth(1).hover()
         assert page.locator("svg .lit title").all_text_contents() == [NAMES[1]] * 5
         assert requests == [page.url] and faults == []
+        browser.close()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_every_dot_of_a_crowded_chart_has_a_label_that_covers_no_other():
+    results = read_results(Path(__file__).parents[2] / "studies" / "figures" / "mixers-mnist.json")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page()
+        page.set_content(render(results))
+        for chart in page.locator("svg").all()[:3]:
+            boxes = [label.bounding_box() for label in chart.locator(".label text").all()]
+            assert len(boxes) == len(results["entries"]) and all(boxes)
+            for a, b in combinations(boxes, 2):
+                sides = ("x", "width"), ("y", "height")
+                assert any(a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in sides)
         browser.close()

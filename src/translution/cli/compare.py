@@ -14,7 +14,7 @@ from translution.comparison.study import with_defaults
 
 @dataclass(frozen=True, kw_only=True)
 class Options(CompareOptions):
-    """Train several mixers on the same batches, and report their quality, speed and memory.
+    """Train several mixers on the same batches, and say which is best, with their quality, speed and memory.
 
     It takes the flags of `train`. --init may name an earlier comparison: each mixer then starts from its own run there.
     """
@@ -35,8 +35,11 @@ def parse(args: Sequence[str]) -> Options:
 def run(options: Options) -> None:
     from translution.comparison.running import PAGE, run_comparison
     from translution.comparison.table import as_markdown
+    from translution.comparison.verdict import verdict
+    from translution.report.text import printable
 
     results = run_comparison(options.data, options.out, options)
+    print("", *map(printable, verdict(results)), sep="\n")
     print(f"\n{as_markdown(results)}\nThe page is {shlex.quote(str(Path(options.out, PAGE)))}.", flush=True)
     if failed := [entry for entry in results["entries"] if entry["status"] == "failed"]:
         raise ValueError("; ".join(f"{entry['name']} failed: {entry['error']}" for entry in failed))

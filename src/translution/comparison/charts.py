@@ -1,13 +1,15 @@
 """Charts as inline SVG. Each entry's marks carry its number, so that the page can light them up together."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
 from html import escape
+from itertools import product
 from typing import NamedTuple
 
 WIDTH, HEIGHT = 560, 380
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 24, 12, 44
-_LETTER, _LINE = 5.8, 11  # of a label, in pixels
+_LETTER, _LINE = 6.1, 13  # of a label, in pixels of a monospaced font
 _LONGEST_LABEL = 30
 
 
@@ -85,16 +87,19 @@ def chart(
 
 
 def _label(name: str, x: float, y: float, taken: list[tuple[float, float, float]]) -> str:
-    """A dot's name, on the first side where it covers nothing. With no such side it shows only when pointed at."""
+    """A dot's name, in the nearest place where it covers nothing. With no such place it shows only when pointed at."""
     name = name if len(name) <= _LONGEST_LABEL else f"{name[:12]}…{name[13 - _LONGEST_LABEL :]}"
-    width = _LETTER * len(name)
-    places = [(left, y + down) for down in (0, -_LINE, _LINE) for left in (x + 7, x - 7 - width)]
-    places = [(left, height) for left, height in places if left >= _LEFT and left + width <= WIDTH] or places
-    for left, height in places:
-        if all(left + width < start or stop < left or abs(height - other) >= _LINE - 1 for start, stop, other in taken):
-            taken.append((left, left + width, height))
-            return _text(left, height + 4, name, "start") if left > x else _text(x - 7, height + 4, name, "end")
-    return f'<g class="crowded">{_text(places[0][0], y + 4, name, "start")}</g>'
+    width = _LETTER * sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in name)
+    shifts = sorted(product((0, 40, 120, 240), range(-HEIGHT, HEIGHT, 2)), key=lambda shift: math.hypot(*shift))
+    for across, down in shifts:
+        for end, left in ((x + 7 + across, x + 7 + across), (x - 7 - across, x - 7 - across - width)):
+            height = y + down
+            inside = _LEFT <= left <= WIDTH - width and _TOP <= height <= HEIGHT - _BOTTOM - 4
+            if inside and all(left + width < a or b < left or abs(height - other) >= _LINE for a, b, other in taken):
+                taken.append((left, left + width, height))
+                leader = f'<path class="leader" d="M{x} {y}L{end:.1f} {height:.1f}"/>' * bool(across or abs(down) > 6)
+                return f'{leader}<g class="label">{_text(left, height + 3, name, "start")}</g>'
+    return f'<g class="label crowded">{_text(min(x + 7, WIDTH - width), y + 3, name, "start")}</g>'
 
 
 def _text(x: float, y: float, text: str, anchor: str) -> str:

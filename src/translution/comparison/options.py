@@ -16,7 +16,8 @@ class Design:
     """What is compared, and on which terms."""
 
     mixers: tuple[str, ...] = ()
-    """The mixers, or all for every one that suits the task. With --study, the names of the entries to run."""
+    """The mixers, or all for every one that suits the task. With --study, the names of the entries to run.
+    With neither: depthwise and attention:position=rope (for points, translution and attention), with --match time."""
     seeds: int = 3
     """Runs of each mixer, with the seeds from --seed upward."""
     rates: tuple[float, ...] = ()

@@ -9,6 +9,7 @@ from importlib.resources import files
 from translution.comparison.charts import Series, chart, colour, short
 from translution.comparison.results import Record, summary
 from translution.comparison.table import cells, quality_title
+from translution.comparison.verdict import verdict
 from translution.report.text import some
 from translution.tasks.metrics import METRICS
 
@@ -31,6 +32,7 @@ def page(results: Record) -> str:
 <title>{title}</title>
 <style>{style}</style>
 <h1>{title}</h1>
+<section class="verdict">{_paragraphs(verdict(results))}</section>
 {_paragraphs(_about(results))}
 {_table(results)}
 {_paragraphs([f"{entry['name']} failed: {entry['error']}" for entry in results["entries"] if entry["error"]], "error")}

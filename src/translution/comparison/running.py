@@ -29,6 +29,7 @@ from translution.training.setup import RunSetup, make_setup, open_for
 from translution.training.world import World, choose_device
 
 CSV, PAGE = "results.csv", "index.html"
+DEFAULT_MIXERS = ("depthwise", "attention:position=rope")
 
 
 def compare(data: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -36,6 +37,14 @@ def compare(data: str | os.PathLike[str], out: str | os.PathLike[str], **options
 
     The keywords are the flags of `translution compare`, such as `mixers=["attention", "alpha"]` or `steps=500`. A mixer
     that fails raises nothing: its entry holds the "error".
+
+    Raises:
+        ValueError: before any training, for a bad option, study or file.
+        FileExistsError: if `out` holds a comparison, without `resume` or `overwrite`.
+
+    Example:
+        Path("rhyme.txt").write_text("the rain in Spain stays mainly in the plain " * 200)
+        results = compare("rhyme.txt", "runs/one", mixers=["depthwise"], dim=12, depth=1, steps=2, seeds=1)
     """
     given = CompareOptions().overridden(options)
     return run_comparison(data, out, with_defaults(given).overridden(options))
@@ -207,12 +216,13 @@ def _entries(options: CompareOptions, data: Callable[[], Data]) -> dict[str, Ent
     design = options.design
     if design.study is not None:
         entries = study_entries(options)
-    elif not design.mixers or options.architecture.mixer is not None:
+    elif options.architecture.mixer is not None:
         raise ValueError("name what to compare with --mixers, as in --mixers attention alpha, or give a --study")
     else:
-        kind = data().description.kind if "all" in design.mixers else None
+        kind = data().description.kind if "all" in design.mixers or not design.mixers else None
         every = list(POINT_MIXERS) if kind == "points" else mixers_for(causal=kind == "text")
-        names = [name for given in design.mixers for name in (every if given == "all" else [given])]
+        asked = design.mixers or (every if kind == "points" else DEFAULT_MIXERS)
+        names = [name for given in asked for name in (every if given == "all" else [given])]
         entries = [Entry(name, options.updated(mixer=name)) for name in dict.fromkeys(names)]
     by_name: dict[str, Entry] = {}
     for entry in entries:

@@ -60,6 +60,8 @@ def with_defaults(given: Options) -> Options:
         study = read_study(given.design.study)
         scale = study["full_scale"] if given.design.full_scale else {}
         values, preset = layered(study["options"], scale), preset or (study["options"] | scale).get("preset")
+    elif not given.design.mixers:
+        values = {"match": "time"}
     try:
         chosen = replace(given, preset=preset).overridden(values)
         init = given.architecture.init or chosen.architecture.init
@@ -74,12 +76,17 @@ def with_defaults(given: Options) -> Options:
 
 
 def study_entries(options: CompareOptions) -> list[Entry]:
-    """The entries of `options`' study, each with its own values laid over `options`."""
+    """The entries of `options`' study, each with its own values laid over `options`. --steps beats epochs."""
     path, entries = options.design.study, []
+    unflagged = CompareOptions(preset=options.preset).updated(study=path, full_scale=options.design.full_scale)
+    steps_given = options.recipe.steps not in (None, with_defaults(unflagged).recipe.steps)
     for number, values in enumerate(read_study(str(path))["entry"], 1):
         name, against, scale = values.pop("name", None), values.pop("against", None), values.pop("full_scale", {})
         try:
-            own = options.overridden(layered(values, scale if options.design.full_scale else {}))
+            values = layered(values, scale if options.design.full_scale else {})
+            if steps_given and values.get("epochs") is not None:
+                values = {key: value for key, value in values.items() if key not in ("epochs", "steps")}
+            own = options.overridden(values)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, entry {number}: {error}") from error
         if not isinstance(name := name or own.architecture.mixer or own.architecture.model, str):

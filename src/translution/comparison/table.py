@@ -46,7 +46,7 @@ def cells(results: Record) -> tuple[list[str], list[list[Cell]]]:
             (None if peak is None else peak / 1e6, ",.0f"),
             (training_seconds(entry), ",.0f"),
         ]
-        shown = [_score(entry, *score) for score in scores.values()]
+        shown = [score_cell(entry, *score) for score in scores.values()]
         if entry["status"] != "done":
             shown[0] = Cell(
                 f"{shown[0].text} ({entry['status']})" if entry["runs"] else entry["status"], shown[0].value
@@ -56,11 +56,11 @@ def cells(results: Record) -> tuple[list[str], list[list[Cell]]]:
     return titles, [row(entry) for entry in entries]
 
 
-def _score(entry: Record, split: str, metric: str) -> Cell:
+def score_cell(entry: Record, split: str, metric: str) -> Cell:
     if (found := summary(entry, split, metric)) is None:
         return Cell("")
     (mean, spread), percent = found, METRICS[metric].form.endswith("%")
-    scale, form = (100, ".2f") if percent else (1, ".4g" if metric in ("mae", "rmse") else ".3f")
+    scale, form = (100, ".2f") if percent else (1, ".4g" if metric.endswith(("mae", "rmse")) else ".3f")
     form = ".1f" if metric == "perplexity" and mean >= 100 else form
     text = f"{scale * mean:{form}}{'%' * percent}"
     return Cell(text if spread is None else f"{text} ± {scale * spread:{form}}", mean)

@@ -1,6 +1,7 @@
 """One entry's runs: the search for a rate, and then each seed."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from translution.comparison.options import Design
 from translution.comparison.results import Record
 from translution.data.description import ImageDescription
 from translution.data.loading import Split, reopen_data
+from translution.data.split import spread
 from translution.models.storage import load
 from translution.report.curves import averaged, series
 from translution.tasks.metrics import badness, brief
@@ -36,6 +38,8 @@ def run_trials(
         say(f"rate {rate:g}, seed {seed}, {steps:,} steps")
         forget_compiled(setup)
         options = setup.options.updated(lr=rate, seed=seed, steps=steps, epochs=None, resume=True, overwrite=False)
+        if options.execution.eval_every is None:
+            options = options.updated(eval_every=_validation_interval(setup, steps))
         return folder, brief(fit(replace(setup.data, notes=[]), out / folder, options))
 
     rates, steps = design.rates or (recipe.lr,), record["steps"]
@@ -55,10 +59,29 @@ def run_trials(
     for seed in range(recipe.seed + len(record["runs"]), recipe.seed + design.seeds):
         folder, metrics = train(record["rate"], seed, steps)
         times = {name: read_run(out / folder).get(name) for name in ("seconds", "cpu_seconds")}
-        run = {"seed": seed, "folder": folder, **times, "val": metrics}
-        record["runs"].append(run | _final_scores(out / folder, setup, world))
-        record["curves"] = record.get("curves") or _curves(read_log(out / folder))
+        log = read_log(out / folder)
+        progress = [[row["step"], round(row["seconds"], 2), row[setup.metric]] for row in log if row["split"] == "val"]
+        thinned = progress[:: -1 - len(progress) // CURVE_POINTS][::-1]
+        run = {"seed": seed, "folder": folder, **times, "val": metrics, "progress": thinned}
+        scores = _final_scores(out / folder, setup, world)
+        for name in {"val", *scores} if "perplexity" in metrics else ():
+            (run | scores)[name]["baseline"] = _unigram_perplexity(setup.data.splits[name])
+        record["runs"].append(run | scores)
+        record["curves"] = record.get("curves") or _curves(log)
         yield
+
+
+def _validation_interval(setup: RunSetup, steps: int) -> int:
+    """Ten validations a run, to time its progress, unless they would add more than about a sixth to its cost."""
+    examples = min(len(setup.data.splits["val"]), setup.options.execution.eval_examples or math.inf)
+    return min(setup.eval_every, max(math.ceil(steps / 10), math.ceil(2 * examples / setup.batch_size)))
+
+
+def _unigram_perplexity(split: Split) -> float:
+    """That of the tokens' own frequencies, in a sample of the windows."""
+    tokens = split.examples(spread(len(split), 1000))[1]
+    counts = tokens[tokens >= 0].unique(return_counts=True)[1].double()
+    return (counts / counts.sum()).log().neg().dot(counts / counts.sum()).exp().item()
 
 
 def _slug(name: str) -> str:

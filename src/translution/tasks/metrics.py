@@ -39,7 +39,33 @@ METRICS = {
     "force_rmse": Metric("force RMSE", ".4g", False),
 }
 _UNDEFINED = {"auc": "one class is absent", "r2": "the target never varies"}
-_BASELINES = {"accuracy": "the commonest class", "micro_f1": "the commonest classes", "rmse": "the mean"}
+# By the metric that a task's "baseline" is in.
+_BASELINES = {
+    "accuracy": "always answering the commonest class",
+    "micro_f1": "always answering the commonest classes",
+    "rmse": "always answering the mean",
+    "perplexity": "guessing by frequency alone",
+}
+
+
+class Baseline(NamedTuple):
+    metric: str
+    value: float
+    answer: str
+
+
+def baseline(metrics: Metrics, wanted: str | None = None) -> Baseline | None:
+    """What a model that ignores its input scores: in the `wanted` metric if that is known, else in the task's own."""
+    if "baseline" not in metrics:
+        return None
+    own = next(name for name in _BASELINES if name in metrics)
+    known = {own: metrics["baseline"], "auc": 0.5, "mae": metrics.get("baseline_mae")}
+    if classes := sum(key.startswith("recall/") for key in metrics):
+        known["balanced_accuracy"] = 1 / classes
+    if wanted == "force_mae" and metrics.get("baseline_force_mae"):
+        return Baseline("force_mae", metrics["baseline_force_mae"], "no force")
+    name = wanted if wanted and known.get(wanted) is not None else own
+    return Baseline(name, known[name], metrics.get("baseline_is", _BASELINES[own]))
 
 
 def badness(metrics: Metrics, name: str) -> float:
@@ -92,13 +118,12 @@ def describe(metrics: Metrics) -> str:
         )
     line = ", ".join(shown(name, metrics[name]) for name in METRICS if name in metrics)
     line += f" ({metrics['examples']:,} examples)"
-    if "baseline" not in metrics:  # in the result of an older run
+    if (trivial := baseline(metrics)) is None:  # in the result of an older run
         return line
-    name = next(name for name in _BASELINES if name in metrics)
-    beaten = badness(metrics, name) < badness({name: metrics["baseline"]}, name)
+    name, value, answer = trivial
+    beaten = badness(metrics, name) < badness({name: value}, name)
     verdict = "the baseline," if beaten else "NO BETTER than the baseline:"
-    answer = metrics.get("baseline_is", f"always answering {_BASELINES[name]}")
-    return f"{line}; {verdict} {answer}{',' * beaten} has {shown(name, metrics['baseline'])}"
+    return f"{line}; {verdict} {answer}{',' * beaten} has {shown(name, value)}"
 
 
 def shown(name: str, value: float | None) -> str:
