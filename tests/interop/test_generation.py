@@ -115,15 +115,27 @@ def test_trainer_trains_only_the_branches_and_resumes(hosts, tmp_path, name):
 @pytest.mark.slow
 def test_the_example_runs(hosts, tmp_path):
     pytest.importorskip("peft")
-    hosts.build("gpt2").save_pretrained(tmp_path)
+    hosts.build("bert").base_model.save_pretrained(tmp_path)
     word_tokenizer().save_pretrained(tmp_path)
     for split in ("train", "valid", "test"):
-        (tmp_path / f"{split}.txt").write_text("w2 w3 w4 w5\n" * 20)
-    script = Path(__file__).parents[2] / "examples" / "finetune_wikitext.py"
-    flags = ["--model", tmp_path, "--steps", "10", "--context", "8", "--rates", "0.01", "0.03"]
-    out = subprocess.run([sys.executable, script, tmp_path, *flags], check=True, capture_output=True, text=True).stdout
-    untuned, *arms = (float(row.split("|")[5]) for row in out.splitlines()[-4:])
-    assert all(perplexity < untuned for perplexity in arms)
+        (tmp_path / f"{split}.txt").write_text("W2 w3 , w4 w5 .\n" * 50)
+    script = Path(__file__).parents[2] / "examples" / "against_lora.py"
+    flags = [
+        "text",
+        tmp_path,
+        "--model",
+        tmp_path,
+        "--examples",
+        "160",
+        "--scored",
+        "8",
+        "--rates",
+        "0.03",
+        "--seeds",
+        "2",
+    ]
+    out = subprocess.run([sys.executable, script, *flags], check=True, capture_output=True, text=True).stdout
+    assert [float(row.split("|")[4].split()[0]) > 80 for row in out.splitlines()[2:]] == [True] * 5
 
 
 @pytest.mark.parametrize(
