@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The install is editable, so only these need it to run again.
 BUILT_FROM := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: demo test test-slow lint bench gpu
+.PHONY: demo test test-slow lint docs bench gpu
 
 demo: .venv/demo.installed
 	$(BIN)/translution demo
@@ -21,6 +21,10 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/dev.installed
+	$(BIN)/python docs/generate.py
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

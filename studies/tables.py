@@ -14,17 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from translution.comparison.charts import Series, chart, short
-from translution.comparison.results import RESULTS, Record, read_results, summary, training_seconds
+from translution.comparison.results import RESULTS, Record, read_results, summary
 from translution.comparison.table import cells, quality_title
 from translution.report.text import markdown_table
 
 HERE = Path(__file__).resolve().parent
 PAGES = [HERE.parent / "README.md", *sorted(HERE.parent.glob("docs/*.md"))]
 TABLE = re.compile(r"(<!-- figures: ([\w-]+)(?: (\w+))? -->\n)(?:\|.*\n)*")
-PICTURE = re.compile(r"\]\(([\w-]+)\.svg\)")
+PICTURE = re.compile(r"\]\((?:docs/)?([\w-]+)\.svg\)")
 STYLE = (
     "text{font:11px sans-serif;fill:currentColor}circle{fill:currentColor}"
     "path{stroke:currentColor;stroke-width:1.5}.grid{stroke:#ddd;stroke-width:1}"
+    ".label text{font:10px monospace}.leader{stroke-width:.5}"
 )
 
 # Test accuracy in arXiv 2510.10060, for vit-a: static to static, dynamic to dynamic, and static to dynamic.
@@ -104,20 +105,23 @@ def headline() -> Lines:
 
 
 def label(entry: Record) -> str:
-    """A matched entry goes by what it was given, which is shorter than its name."""
+    """A matched entry with a long name goes by what it was given."""
     given = {"time": f"{entry['steps']:,} steps", "parameters": f"dim {entry['dim']}"}.get(entry["options"]["match"])
-    return f"{entry['mixer']}, {given}" if given else entry["name"]
+    return f"{entry['mixer']}, {given}" if given and len(entry["name"]) > 25 else entry["name"]
 
 
 def picture(results: Record) -> str:
     """Each entry's score against the time that its training took."""
-    dots = []
+    dots, cpu = [], all(run.get("cpu_seconds") for entry in results["entries"] for run in entry["runs"])
     for number, entry in enumerate(results["entries"]):
-        score, seconds = summary(entry, results["split"], results["metric"]), training_seconds(entry)
+        score = summary(entry, results["split"], results["metric"])
+        seconds = statistics.fmean(run["cpu_seconds" if cpu else "seconds"] for run in entry["runs"])
         if score and seconds:
             dots.append(Series(number, label(entry), [(seconds, score[0])], score[1]))
     show = (lambda y: f"{100 * y:.4g}%") if results["metric"] == "accuracy" else short
-    opening, _, marks = chart(dots, "seconds a run", quality_title(results), log_x=True, show_y=show).partition(">")
+    opening, _, marks = chart(
+        dots, f"{'CPU ' * cpu}seconds a run", quality_title(results), log_x=True, show_y=show
+    ).partition(">")
     backdrop = f'<style>{STYLE}</style><rect width="100%" height="100%" fill="white"/>'
     return f'{opening} xmlns="http://www.w3.org/2000/svg" width="700" color="black">{backdrop}{marks}\n'
 
@@ -133,7 +137,7 @@ def generated() -> Iterator[tuple[Path, str]]:
         page = path.read_text(encoding="utf-8")
         yield path, TABLE.sub(table, page)
         for name in PICTURE.findall(page):
-            yield path.with_name(f"{name}.svg"), picture(finished(name))
+            yield HERE.parent / "docs" / f"{name}.svg", picture(finished(name))
 
 
 if __name__ == "__main__":

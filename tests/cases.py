@@ -1,4 +1,4 @@
-"""Random layer options, and the comparison with the float64 reference, for the tests of every back end."""
+"""Random layer options, and the comparison with the float64 reference, for the tests of every backend."""
 
 import copy
 

@@ -59,4 +59,4 @@ def test_wheel(tmp_path, compiler):
         archive.extractall(tmp_path)
     done = run(sys.executable, "-S", "-c", USE_LAYER, *sys.path, cwd=tmp_path)
     assert done.stdout.startswith(f"{'native' if compiler else 'torch'} {tmp_path}")
-    assert done.stderr.count("RuntimeWarning: translution is using its slower, portable back end") == (not compiler)
+    assert done.stderr.count("RuntimeWarning: translution is using its slower, portable backend") == (not compiler)

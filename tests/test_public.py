@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from translution.mixers import registry
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+REFERENCE = runpy.run_path(str(ROOT / "docs" / "generate.py"))
 
 
 def test_every_public_name_loads():
@@ -34,16 +36,19 @@ assert not heavy, heavy
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in PAGES[page]], ids=lambda page: page.name)
+def offline_examples(page):
+    return [
+        code for code in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL) if "from_pretrained" not in code
+    ]
+
+
+@pytest.mark.parametrize("page", [*filter(offline_examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mixers = dict(registry.MIXERS)
-    examples = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
-    offline = [example for example in examples if "from_pretrained" not in example]
-    assert offline
     try:
-        for example in offline:
-            exec(example, {})
+        for example in offline_examples(page):
+            exec(f"{REFERENCE['PRELUDE'] * (page.name == 'api.md')}\n{example}", {})
     finally:
         registry.MIXERS.clear()
         registry.MIXERS.update(mixers)
@@ -63,3 +68,18 @@ def test_the_tables_and_pictures_of_results_are_those_of_the_stored_figures():
     generated = dict(runpy.run_path(str(ROOT / "studies" / "tables.py"))["generated"]())
     assert generated.keys() >= PAGES.keys()
     assert [path.name for path, text in generated.items() if path.read_text(encoding="utf-8") != text] == []
+
+
+def test_the_reference_is_that_of_the_docstrings_and_has_an_example_of_every_name():
+    assert [path.name for path, text in REFERENCE["generated"]().items() if PAGES[path] != text] == []
+    assert [name for name in translution.__all__ if "Example:" not in getattr(translution, name).__doc__] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", ["nowhere.md", "data.md#nowhere"])
+def test_the_site_does_not_build_with_a_broken_link(tmp_path, link):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copy(ROOT / "mkdocs.yml", tmp_path)
+    (tmp_path / "docs" / "index.md").write_text(f"[broken]({link})")
+    done = subprocess.run([sys.executable, "-m", "mkdocs", "build"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "nowhere" in done.stderr

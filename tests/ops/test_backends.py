@@ -1,4 +1,4 @@
-"""The portable and the native back end, and the far field, against the float64 reference."""
+"""The portable and the native backend, and the far field, against the float64 reference."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""All that the Triton back end does on the host: schedules, launches, the choice of tile, and falling back."""
+"""All that the Triton backend does on the host: schedules, launches, the choice of tile, and falling back."""
 
 import subprocess
 import sys
@@ -166,7 +166,7 @@ class TestTuning:
 
 
 class TestFallback:
-    """The CPU stands in for a GPU here, and the portable back end for kernels that work."""
+    """The CPU stands in for a GPU here, and the portable backend for kernels that work."""
 
     @pytest.fixture(autouse=True)
     def stand_in(self, monkeypatch):

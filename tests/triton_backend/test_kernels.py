@@ -55,7 +55,7 @@ def assert_layer_agrees(layer, x, device, mask=None, **call):
 
 
 def problem(grid, batch, heads, width_in, width_out, dtype, device, **options):
-    """Runs all four functions of a back end on one random input, with float32 tables, in `dtype` or in float64."""
+    """Runs all four functions of a backend on one random input, with float32 tables, in `dtype` or in float64."""
     geometry = Geometry.create(grid, **options)
     plan, tokens = plan_pairs(geometry, geometry.all_pairs(geometry.grid)), geometry.tokens(geometry.grid)
     shapes = (2, batch, tokens, width_in), (batch, tokens, width_out), (batch, heads, tokens, tokens)

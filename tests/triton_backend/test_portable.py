@@ -1,4 +1,4 @@
-"""The portable back end as a GPU without Triton runs it. Tensors on the meta device take the same path as there."""
+"""The portable backend as a GPU without Triton runs it. Tensors on the meta device take the same path as there."""
 
 import weakref
 

@@ -16,11 +16,11 @@ from translution.report.text import printable
 # name: (module, summary)
 COMMANDS = {
     "demo": ("demo", "Train small models on moving digits, and draw the result."),
-    "train": ("train", "Train a model on images, volumes, sequences or text."),
+    "train": ("train", "Train a model on images, volumes, sequences, molecules or text."),
     "evaluate": ("evaluate", "Score a run on a split of some data."),
-    "predict": ("predict", "Label new images, volumes, sequences or texts with a run."),
+    "predict": ("predict", "Label new images, volumes, sequences, molecules or texts with a run."),
     "generate": ("generate", "Continue a text with a run."),
-    "compare": ("compare", "Train several mixers alike on your data, and report how they differ."),
+    "compare": ("compare", "Train several mixers alike on your data, and say which is best."),
     "inspect": ("inspect", "Draw a run's curves, attention maps and tables."),
     "bench": ("bench", "Check the layers, then time them beside attention."),
     "import": ("import_", "Turn a checkpoint of the authors' scripts into a model folder."),

@@ -27,10 +27,15 @@ class Options:
     grid: tuple[int, ...] = (7, 7)
     """The input's shape, such as 160 for a sequence or 14x14 for an image's patches."""
     batch_size: int = 8
+    """Examples in the input."""
     dim: int = 192
+    """Width of a token."""
     heads: int = 3
+    """Number of heads."""
     causal: bool = False
+    """Let a token see only those before it."""
     class_token: bool = False
+    """Put a class token before the grid."""
     mixers: tuple[str, ...] = ()
     """For the scaling suite, which also takes the batch size, dim, heads and causal. Unset: every mixer."""
     tokens: Sequence[int] = (64, 128, 256, 512, 1024, 2048, 4096)
@@ -38,13 +43,15 @@ class Options:
     plot: Path = Path("scaling.png")
     """Where the scaling suite draws its picture."""
     backend: Literal["auto", "torch", "native", "triton"] = "auto"
+    """The backend of the Translution layers."""
     device: str = "cpu"
+    """Such as cpu or cuda."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """The layers' precision. Anything but float32 runs under autocast."""
     seconds: float = 3.0
     """About how long to time each case."""
     out: Path | None = None
-    """Also write the figures to this JSON file."""
+    """Also write the figures to this JSON file, whose format is translution-bench, version 1."""
 
 
 def parse(args: Sequence[str]) -> Options:

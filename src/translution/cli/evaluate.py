@@ -44,7 +44,7 @@ class Options(TableOptions):
     device: str = "auto"
     """Such as cpu, cuda or cuda:1."""
     backend: Backend = "auto"
-    """The kernels that the Translution layers run on."""
+    """The backend of the Translution layers."""
 
 
 def parse(args: Sequence[str]) -> Options:

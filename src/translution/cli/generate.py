@@ -29,7 +29,7 @@ class Options:
     device: str = "auto"
     """Such as cpu, cuda or cuda:1."""
     backend: Backend = "auto"
-    """The kernels that the Translution layers run on."""
+    """The backend of the Translution layers."""
 
 
 def run(options: Options) -> None:

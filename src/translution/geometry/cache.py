@@ -1,4 +1,4 @@
-"""The one cache of plans, and of what back ends make of them. It is bounded in bytes, on the host and devices alike."""
+"""The one cache of plans, and of what backends make of them. It is bounded in bytes, on the host and devices alike."""
 
 import os
 import threading

@@ -78,7 +78,7 @@ class PairPlan:
         return _spell_out(self.runs)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Caches a back end's own form of the runs. Plans with equal runs share it, so `key` must say all the rest."""
+        """Caches a backend's own form of the runs. Plans with equal runs share it, so `key` must say all the rest."""
         return PLANS.get((self._digest, key), make)
 
 

@@ -38,6 +38,15 @@ def save_adapter(model: torch.nn.Module, path: str | os.PathLike[str], *, includ
     """Writes what `convert` added, with its options, to one safetensors file. If it fails, an earlier file stays whole.
 
     A head that was newly drawn or is trainable goes with it. `include` names other submodules of the host to save.
+
+    Raises:
+        ValueError: if the model is not converted, or `include` names nothing. It warns of unsaved trainable weights.
+
+    Example:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model = convert(GPT2LMHeadModel(GPT2Config(n_embd=24, n_layer=2, n_head=2)), "depthwise", freeze=True)
+        save_adapter(model, "adapter.safetensors")
     """
     host, path = find_host(model), Path(path).expanduser()
     if not host.branches():
@@ -96,6 +105,16 @@ def load_adapter(
         check_host: refuse a host of the right shape whose weights are not those that the adapter was saved with, and
             warn if only some differ.
         backend: that of the branches that this adds.
+
+    Raises:
+        ValueError: for a damaged or newer file, or a host of another family or shape. It names the difference.
+
+    Example:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model = convert(GPT2LMHeadModel(GPT2Config(n_embd=24, n_layer=2, n_head=2)), "depthwise", freeze=True)
+        save_adapter(model, "adapter.safetensors")
+        load_adapter(model, "adapter.safetensors")
     """
     checks.flag("freeze", freeze)
     checks.flag("check_host", check_host)
@@ -187,7 +206,7 @@ def read_adapter(path: Path) -> Adapter:
             header, keys = file.metadata() or {}, file.keys()
             if header.get("format") != FORMAT:
                 raise ValueError(f"{path} is not from save_adapter: expected the format {FORMAT!r} in its metadata")
-            if header.get("version") not in map(str, range(1, VERSION + 1)):
+            if header.get("version") not in [*map(str, range(1, VERSION + 1))]:
                 raise ValueError(
                     f"{path} has format version {header.get('version')}, but this release reads up to {VERSION}; "
                     "if a newer release wrote it, upgrade translution"

@@ -74,9 +74,23 @@ def from_authors(
 ) -> Any:
     """Builds the ViT or GPT that computes what the authors' code computes with these weights, in evaluation mode.
 
-    `state_dict` is their model's, or the whole checkpoint that their scripts save. `revision` is "2025-10" or
-    "2025-12", the version of their code that trained it: the two have the same keys but compute different things.
-    A ViT needs `image_size` and `patch_size`. All else follows from the keys and shapes.
+    It takes attention, full or α, any subset of Q, K and V, RoPE and ViT hybrids. Their full-width ViT with RoPE never
+    applies it, so it is loaded without, with a warning. With one head as wide as the model, their missing output
+    projection becomes an identity. Their `pool="mean"` does not show in the keys: the result reads the class token.
+
+    Args:
+        state_dict: their model's, or the whole checkpoint that their scripts save. `module.` prefixes are removed.
+        revision: "2025-10" (commit 4fb3d5c) or "2025-12" (13730aa), the version of their code. The two have the same
+            keys but exchange the roles of `to_q` and `to_k`, so only you can say which it is.
+        heads: their number. All other widths follow from the shapes.
+        image_size, patch_size: for a ViT.
+
+    Raises:
+        ValueError: for keys or shapes of no such model, or a hybrid GPT, whose attention blocks have no causal mask.
+
+    Example:
+        checkpoint = torch.load("model_best.pth.tar", weights_only=True)  # needs a trained run
+        model = from_authors(checkpoint, revision="2025-12", heads=3, image_size=224, patch_size=56)
     """
     one_of("revision", revision, REVISIONS)
     heads = bounded_integer("heads", heads)

@@ -43,8 +43,17 @@ def convert(
             DINOv2, CLIP or SigLIP with any head, or timm's `VisionTransformer`. It may be wrapped by PEFT.
         mixer: "alpha" (the default) or "depthwise", with any options as in "alpha:rank=8,radius=16"; or one for each
             of `layers`. Options left out are chosen to suit the host.
-        layers: the indices of the blocks to convert, or all.
+        layers: the indices of the blocks to convert, or all. Negative ones count back. A later call may add others.
         freeze: leave only the branches trainable.
+
+    Raises:
+        TypeError: for a model of no supported family, or a block whose attention is patched.
+        ValueError: for a bad option, a block that is already converted, or a PEFT method that cannot work.
+
+    Example:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model = convert(GPT2LMHeadModel(GPT2Config(n_embd=24, n_layer=2, n_head=2)), "depthwise", freeze=True)
     """
     checks.flag("freeze", freeze)
     host = find_host(pretrained, to_change=True)

@@ -37,7 +37,7 @@ def load_folder(folder: Path, device: Any, dtype: torch.dtype | None, backend: s
     """The host's class comes from transformers, and under PEFT its weights from where PEFT's config says."""
     library, described = import_module("transformers"), read_adapter(folder / BRANCHES).model
     kind: Any = getattr(library, str(described.get("class")), None)
-    if not (isinstance(kind, type) and issubclass(kind, library.PreTrainedModel)):
+    if library.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise ValueError(
             f"{folder} holds a {described.get('class', 'model')} from outside transformers: "
             f"load that yourself, then call load_adapter(model, {os.fspath(folder / BRANCHES)!r})"

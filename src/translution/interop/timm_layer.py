@@ -81,6 +81,20 @@ def timm_attention(mixer: str, grid: Grid, *, class_token: bool = True) -> type[
         mixer: a mixer string, such as "alpha:sharing=clip,radius=3".
         grid: the image's patches, as (rows, columns). One number stands for a square.
         class_token: whether the model has one.
+
+    Each block's `attn.mixer` is the ordinary layer, in timm's block. timm initialises its linear maps, the tables keep
+    their own `init`, and `qkv_bias` has no effect. The convolutions and "hamburger" need `class_token=False`, here and
+    in timm. Every image must have the grid given. `attn_mask` must be boolean and the same for all heads.
+
+    Raises:
+        ValueError: for `qk_norm`, `scale_attn_norm`, `proj_bias=False`, registers, patch dropout or `is_causal`.
+
+    Example:
+        import timm
+
+        layer = timm_attention("depthwise", grid=14)
+        model = timm.create_model("vit_tiny_patch16_224", depth=1, attn_layer=layer, pos_embed="none")
+        logits = model(torch.randn(1, 3, 224, 224))  # (1, 1000)
     """
     specs = parse_mixers(mixer)
     if len(specs) != 1:

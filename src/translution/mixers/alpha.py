@@ -40,6 +40,16 @@ class AlphaTranslution(TranslutionBase):
     The narrow branch is `rank` wide in each head, so a table's matrices are `rank · heads` square. `rope` turns the
     dense Q and K, whatever `relative` is, and `kv_heads` groups the dense K and V.
     All other options are those of `Translution`.
+
+    It is called as `Translution` is, with (batch, tokens, dim) in and out.
+
+    Raises:
+        ValueError: for an option or an input that does not fit. The message names it.
+        MemoryError: before they are allocated, if the tables would not fit.
+
+    Example:
+        layer = AlphaTranslution(64, heads=4, grid=128, causal=True, sharing="log", radius=8)
+        y = layer(torch.randn(2, 300, 64))  # (2, 300, 64)
     """
 
     def __init__(

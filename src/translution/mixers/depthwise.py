@@ -29,16 +29,24 @@ class DepthwiseTranslution(DotProductMixer):
         dim: the width of a token.
         heads: the number of heads.
         grid: the tokens on each of one to three axes. A call may give another.
-        radius: how far δ reaches, for all axes or for each. Unset: 3 on one axis, and 1 on more.
+        radius: how far δ reaches, for all axes or for each. Unset: 3 on one axis, and 1 on more. A window may
+            have up to 4,096 offsets.
         head_dim: the width of a head. Unset: `dim // heads`.
         kv_heads: the heads of K and V, each serving a group of queries' heads. Unset: `heads`.
         causal: whether a token sees only itself and those before it, in row-major order.
         class_token: whether one token comes before the grid's.
         conv: False leaves out the second line.
         rope: whether Q and K get rotary positions. An odd head's last channel is not turned.
-        max_distance: how far attention reaches, for all axes or for each. Unset: everywhere.
+        max_distance: how far attention reaches, for all axes or for each: at least `radius`. Unset: everywhere.
         dropout: on the attention weights.
         backend: "auto" takes the CPU kernels where they apply, and "torch" takes stock PyTorch calls.
+
+    Raises:
+        ValueError: for an option or an input that does not fit. The message names it.
+
+    Example:
+        layer = DepthwiseTranslution(64, heads=4, grid=(7, 7), class_token=True)
+        y = layer(torch.randn(8, 21, 64), grid=(4, 5))  # (8, 21, 64)
     """
 
     def __init__(
@@ -70,7 +78,7 @@ class DepthwiseTranslution(DotProductMixer):
         self.reset_parameters()
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
-        """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
+        """(batch, tokens, dim) in and out. The arguments are those of `Translution`, with no `source`."""
         call = self._prepare(x, mask, grid, **internal)
         fused.check_available(self.backend, x)
         q, k, v, gate = self._project(call)

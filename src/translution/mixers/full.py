@@ -24,19 +24,29 @@ class Translution(TranslutionBase):
         heads: the number of attention heads.
         grid: the shape that the tokens lie on, row-major: a length, or one size per axis.
         head_dim: the width of a head, by default `dim // heads`.
-        kv_heads: the heads of K and V, each serving a group of queries' heads. By default `heads`.
-        causal: each token sees only itself and those before it.
+        kv_heads: the heads of K and V, which must divide `heads`. By default `heads`. The K and V tables shrink, but
+            are widened for each call, so it saves parameters and no time.
+        causal: each token sees only itself and those before it, in row-major order. Not with `class_token`.
         class_token: the input starts with one more token, which has no position.
-        relative: which of "q", "k" and "v" have a table. The others are one matrix.
-        rope: rotary positions on Q and K. Needs `relative="v"`.
+        relative: which of "q", "k" and "v" have a table. The others are one bias-free matrix.
+        rope: rotary positions on Q and K. Needs `relative="v"`. The base is 10,000, channel `t` pairs with
+            `t + head_dim / 2`, and the axes share the angles evenly, in order.
         sharing: how offsets share rows: "none", "clip", "log", "wrap" or "absolute".
         radius: for "clip" and "log", the distance up to which each offset has its own row.
-        max_distance: pairs further apart on any axis do not attend.
+        max_distance: pairs further apart on any axis do not attend, and have no rows. The class token is exempt.
         dropout: the rate at which attention weights are dropped in training.
         init: the variance of table entries: "lecun" is 1 / in, and "paper" is 1 / (3 · in · out).
-        backend: "auto", "reference", "torch", "native" or "triton".
+        backend: "auto", "reference", "torch", "native" or "triton". It is not part of the `state_dict`.
 
     `sharing`, `radius` and `max_distance` take one value, or one per axis.
+
+    Raises:
+        ValueError: for an option or an input that does not fit. The message names it.
+        MemoryError: before they are allocated, if the tables would not fit.
+
+    Example:
+        layer = Translution(32, heads=2, grid=(7, 7), class_token=True)
+        y = layer(torch.randn(8, 50, 32))  # (8, 50, 32)
     """
 
     def __init__(
@@ -85,18 +95,22 @@ class Translution(TranslutionBase):
         source_mask: Tensor | None = None,
         **internal: Any,
     ) -> Tensor:
-        """Mixes the tokens of `x`.
+        """(batch, tokens, dim) in and out. Keywords other than these serve the built-in models, and may change.
 
         Args:
-            x: (batch, tokens, dim), row-major over the grid, after the class token if there is one.
-            mask: True for what takes part: (batch, tokens) for padding, or (batch, tokens, tokens) for pairs.
-            grid: this input's shape, if it is not the one built for. A 1-D layer reads it from `x`.
-            source: (batch, source tokens, dim), for cross-attention: the keys and values come from it.
-            source_grid: its shape. On one axis that is its length; on more, by default that of `x`.
-            source_mask: (batch, source tokens) for its padding, or (batch, tokens, source tokens) for pairs.
-
-        Returns:
-            (batch, tokens, dim)
+            x: row-major over the grid, after the class token if there is one.
+            mask: boolean, and True for what takes part: (batch, tokens) for padding, or (batch, tokens, tokens) for
+                pairs, with the class token. Padded inputs are zeroed first, so even NaN is harmless there, and they
+                keep their places on the grid. A query with no keys gives the last Linear's bias.
+            grid: this input's shape, if it is not the one built for. A 1-D layer reads it from `x`. A larger grid needs
+                "clip" or "log" sharing, or a `max_distance`.
+            source: (batch, source tokens, dim), for cross-attention: the keys and values come from it. It lies on the
+                axes of `x` and starts at the origin, with its own class token if the layer has one. A causal query
+                sees the source up to its own position.
+            source_grid: the source's shape. On one axis it is its length; on more, it defaults to the grid of `x`.
+                Where the grids differ after the first axis, the call costs what the wider one would.
+            source_mask: (batch, source tokens) for padding, or (batch, tokens, source tokens) for pairs. `mask` is then
+                only the padding of `x`.
         """
         call = self._prepare(x, mask, grid, source, source_grid, source_mask, **internal)
         xq, xk, xv = call.inputs

@@ -37,6 +37,14 @@ class PointTranslution(nn.Module):
         degree: of the harmonics, which see angles: up to 2. The default is 2 under "rotation", and else 0.
         relative: which of "k" and "v" have a table. With "" and `degree=0` this is attention with a bias by distance.
         backend: "auto", "native", "torch" or "reference".
+
+    Raises:
+        ValueError: for an option or an input that does not fit. The message names it.
+        MemoryError: before they are allocated, if the tables would not fit.
+
+    Example:
+        layer = PointTranslution(32, heads=2, cutoff=1.5)
+        y = layer(torch.randn(100, 32), 5 * torch.rand(100, 3))  # (100, 32)
     """
 
     wants_positions = False

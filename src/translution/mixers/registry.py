@@ -61,6 +61,16 @@ def register_mixer(name: str) -> Callable[[M], M]:
 
     The constructor's keyword-only arguments become its options. Each needs a default that is a bool, a number, a
     string, or None for whole numbers per axis. A saved model that uses it loads only after it is registered again.
+
+    Raises:
+        TypeError: if the class is no `TokenMixer`, or an option has no such default.
+        ValueError: for a name that is built in, or that a mixer string cannot hold.
+
+    Example:
+        @register_mixer("identity")
+        class Identity(TokenMixer):
+            def mix(self, x, mask, grid):
+                return x
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise ValueError(f"register_mixer takes a name of lower-case letters, digits, - and _, got {name!r}")
@@ -85,7 +95,11 @@ def register_mixer(name: str) -> Callable[[M], M]:
 
 
 def list_mixers() -> list[str]:
-    """The names that a mixer string may start with."""
+    """The names that a mixer string may start with.
+
+    Example:
+        assert "depthwise" in list_mixers()
+    """
     return sorted(MIXERS)
 
 
@@ -169,7 +183,7 @@ def build_mixer(
     dtype: torch.dtype | None = None,
     **host: Any,
 ) -> Mixer:
-    """Builds block `index`'s mixer. `backend` goes to those that have back ends and whose spec names none."""
+    """Builds block `index`'s mixer. `backend` goes to those that have backends and whose spec names none."""
     if spec.name in POINT_MIXERS:
         raise ValueError(f"mixer {spec.name!r} is for points and molecules, which lie on no grid")
     options = dict(resolve(spec).options)
@@ -198,6 +212,13 @@ def create_mixer(
     """One layer, from a mixer string such as "lightconv:taps=5", for a model of your own.
 
     It is built and called as `Translution` is. Its `supports` lists what it can do.
+
+    Raises:
+        ValueError: for an unknown mixer or option, or an ability that the mixer lacks.
+
+    Example:
+        layer = create_mixer("gmlp", dim=64, heads=4, grid=(7, 7))
+        y = layer(torch.randn(8, 49, 64))  # (8, 49, 64)
     """
     specs = parse_mixers(mixer)
     if len(specs) != 1:

@@ -25,6 +25,19 @@ class TokenMixer(Mixer):
         wants_class_token: whether a ViT should classify from a class token, and not from the mean of the tokens.
         dim, heads, head_dim, causal, class_token, dropout: as the model gave them.
         tokens: how many tokens the built grid has, with any class token.
+
+    Models are built on the meta device, so `reset_parameters` must draw any parameter that the class holds itself.
+    Buffers are refused: use a frozen parameter.
+
+    Raises:
+        ValueError: for an option or a call that `supports` does not list.
+
+    Example:
+        class Mean(TokenMixer):
+            def mix(self, x, mask, grid):
+                return x.mean(1, keepdim=True).expand_as(x)
+
+        y = Mean(8, 1, 5)(torch.randn(2, 5, 8))  # (2, 5, 8)
     """
 
     wants_class_token = False

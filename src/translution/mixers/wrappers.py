@@ -22,6 +22,13 @@ class ChannelsFirst(nn.Module):
     """Lets a layer take `(batch, channels, *grid)` maps, as a U-Net has them, and return the same shape.
 
     Maps of another size work if the layer takes other grids.
+
+    Raises:
+        ValueError: for a map whose shape the layer does not take.
+
+    Example:
+        block = ChannelsFirst(DepthwiseTranslution(32, heads=2, grid=(8, 8)))
+        y = block(torch.randn(4, 32, 12, 20))  # (4, 32, 12, 20)
     """
 
     def __init__(self, layer: Mixer) -> None:
@@ -58,8 +65,21 @@ class _NoFusedWeights:
 class AsMultiheadAttention(nn.Module):
     """Lets a layer take the place of `nn.MultiheadAttention`, with its arguments, masks and return value.
 
-    A call whose query, key and value are one tensor is self-attention. Any other is cross-attention, which needs
-    `Translution` or `AlphaTranslution`. On more than one axis, the tokens must fill the layer's own grid.
+    Inputs are (tokens, batch, dim), or (batch, tokens, dim) with `batch_first`. A call whose query, key and value are
+    one tensor is self-attention. Any other is cross-attention, which needs `Translution` or `AlphaTranslution`. On
+    more than one axis, the tokens must fill the layer's own grid. A causal layer stays causal whatever the call says.
+
+    A floating-point mask is added to the scores. At −10,000 or below it leaves the pair out, also of the depthwise
+    layer's window. Mixers with no softmax over pairs take only masks that leave pairs out, and return no weights. A
+    padded token's own output differs from PyTorch's, since its input is zeroed. A query with no keys gives no NaN.
+
+    Raises:
+        ValueError: for a mask, a shape or a kind of attention that the layer does not take.
+
+    Example:
+        attention = AsMultiheadAttention(DepthwiseTranslution(64, 4, 10), batch_first=True)
+        x = torch.randn(2, 10, 64)
+        y, weights = attention(x, x, x)  # (2, 10, 64) and (2, 10, 10)
     """
 
     _qkv_same_embed_dim = False

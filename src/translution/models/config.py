@@ -70,7 +70,7 @@ class ModelConfig:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        """The config as JSON holds it. A back end is a choice of the machine, so it is left out."""
+        """The config as JSON holds it. A backend is a choice of the machine, so it is left out."""
         values = {field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.name != "mixers"}
         return {"family": self.family, **values, "mixers": [*map(_stored, self.mixers)]}
 

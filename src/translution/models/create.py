@@ -33,20 +33,45 @@ def create_model(
 ) -> Any:
     """Builds a freshly initialised ViT, GPT, text encoder or model of points.
 
-    `name` is "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large), or another of `list_models()`. `dim`,
-    `depth` and `heads` override the size's own; `head_dim` defaults to `dim // heads` and `mlp_dim` to `4 * dim`.
-    `mixer` is a string such as "alpha:rank=4", a hybrid such as "translution*2+attention*4", or a list with one per
-    block; the default is "alpha", or a named model's own. `positions="auto"` adds learned positions if a block asks
-    for them; "learned" and "none" override it. `norm="own"` gives each block the norms of its mixer's paper; "pre" and
-    "post" override it.
+    Args:
+        name: "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large), or another of `list_models()`.
+        mixer: a string such as "alpha:rank=4", a hybrid such as "translution*2+attention*4", or a list with one per
+            block. The default is "alpha", or a named model's own.
+        dim, depth, heads: override the size's own. A model has at most 1,024 blocks.
+        head_dim, mlp_dim: by default `dim // heads` and `4 * dim`.
+        positions: "auto" adds learned positions if a block asks for them. "learned" and "none" override it.
+        norm: "own" gives each block the norms of its mixer's paper. "pre" and "post" override it.
+        dropout: on the embedded tokens, the attention weights, the MLP's hidden layer and both residual branches.
+        backend: that of every Translution block that names none itself.
 
-    A ViT also takes `image_size=224`, `patch_size=16` (each one size, or one per axis), `channels=3`, `classes=1000`,
-    `stem="patch"` (or "linear" or "polyphase") and `pool="auto"` (or "class" or "mean"). A GPT takes `context=160` and
-    `vocab=50257`. An encoder takes those two, `classes=None`, `pool="mean"`, `segments=0` and `projected=False`.
-    "points-a", "-b" and "-c" take `channels=119`, `classes=1`, `cutoff=5.0`, `axes=3`, `symmetry="rotation"` and
-    `pool="sum"` (or "mean"); their mixers are "translution" and "attention".
+    ViT options:
+        image_size, patch_size: 224 and 16. Each is one size for a square, or one per axis: three for volumes.
+        channels, classes: 3 and 1000.
+        stem: "patch" (the default), "linear" or "polyphase".
+        pool: "class" reads a class token and "mean" the mean of the patches. The default, "auto", is "class" if
+            every block's paper has one.
 
-    Raises MemoryError, before allocating, if the weights cannot fit on the device.
+    GPT and encoder options:
+        context, vocab: 160 and 50257.
+
+    Encoder options:
+        classes: None (the default) predicts tokens, through the embedding and a `token_bias`. 0 gives pooled features.
+        pool: "mean" (the default) of the unmasked tokens, or "first", through a `pooler` and tanh as in BERT.
+        segments: 0, the number of learned vectors for kinds of token. A call's `segments` picks each token's.
+        projected: False. True adds a Linear `projection` after the embeddings' LayerNorm, as in FNet.
+
+    Points options:
+        channels, classes: 119 elements or features, and 1 output.
+        cutoff, axes, symmetry: 5.0, 3 and "rotation", as in `PointTranslution`.
+        pool: "sum" (the default) or "mean".
+
+    Raises:
+        ValueError: for an unknown name or mixer, or a value that does not fit.
+        MemoryError: before allocating, if the weights cannot fit on the device. It names a model that would.
+
+    Example:
+        model = create_model("vit-a", mixer="depthwise", depth=2, image_size=32, patch_size=4, classes=10)
+        logits = model(torch.randn(2, 3, 32, 32))  # (2, 10)
     """
     if not isinstance(name, str) or name not in MODELS:
         raise ValueError(f"unknown model {name!r}; expected one of {', '.join(MODELS)}")

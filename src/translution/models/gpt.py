@@ -84,10 +84,18 @@ class GPT(TextModel):
     ) -> Tensor:
         """Returns (batch, tokens + new) ids: the prompt and what follows it.
 
-        A `temperature` of 0 is greedy. Above 0, tokens are drawn from the `top_k` likeliest, cut further to the fewest
-        that hold `top_p` of the probability, using `generator` or one made from `seed`. Pad unequal prompts on the
-        left, False in `mask`. A row that has given `stop_token` repeats it until every row has. Past the context the
-        window slides, unless the model takes any length. `cache=False` recomputes the window at every step.
+        It turns dropout and gradients off, and leaves the model's mode as it was. Past the context, a model that takes
+        any length keeps its cache. Any other slides its window, and recomputes it at each step.
+
+        Args:
+            temperature: 0 is greedy, and then `top_k` and `top_p` change nothing.
+            top_k: draw from this many of the likeliest tokens.
+            top_p: of those, draw from the fewest that hold this much of their probability.
+            mask: (batch, tokens), False for padding. Pad on the left; each prompt then continues as it would alone.
+                Mixers whose weights belong to slots refuse it.
+            stop_token: a row that has given it repeats it. Generation ends when every row has.
+            seed, generator: by default, torch's global generator draws.
+            cache: False recomputes the whole window at every step, for the same logits up to rounding.
         """
         steps = self.stream(
             ids,

@@ -45,7 +45,11 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 def list_models() -> list[str]:
-    """The names that `create_model` takes."""
+    """The names that `create_model` takes.
+
+    Example:
+        assert "vit-a" in list_models()
+    """
     return list(MODELS)
 
 

@@ -34,6 +34,13 @@ def resize(
     the same scene at another resolution. `mode="extend"`, the default for text, keeps every offset's and position's
     weights and repeats the outermost: more room at the same scale. Rows under "clip", "log" or a `max_distance` always
     keep their offsets.
+
+    Raises:
+        ValueError: for a size that does not suit the model, or a mixer whose weights belong to slots.
+
+    Example:
+        small = create_model("vit-a", depth=1, image_size=32, patch_size=8)
+        logits = resize(small, image_size=48)(torch.randn(1, 3, 48, 48))  # (1, 1000)
     """
     old = unwrap(model)
     config = _resized_config(old.config, image_size, context)

@@ -44,6 +44,13 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes config.json and model.safetensors into `folder`. If it fails, what the folder held is still whole.
 
     The model may be compiled, or wrapped in DistributedDataParallel; call this on one rank.
+
+    Raises:
+        FileExistsError: if the folder's config.json belongs to another library.
+        ValueError: if the model's modules no longer match its config.
+
+    Example:
+        save(create_model("gpt-a", depth=1, vocab=256), "saved")
     """
     model = unwrap(model)
     save_state(model.config, model.state_dict(), folder)
@@ -144,6 +151,15 @@ def load(
     """Opens a folder written by `save`, a training run or a converted model's `save_pretrained`, in evaluation mode.
 
     `dtype` defaults to that of the saved weights, and `device` to torch's default device.
+
+    Raises:
+        FileNotFoundError: if the folder holds no model.
+        ValueError: for a truncated, foreign or newer file, or weights that fail their checksum. It names the file.
+        MemoryError: before allocating, if the weights cannot fit on the device.
+
+    Example:
+        save(create_model("gpt-a", depth=1, vocab=256), "saved")
+        model = load("saved", dtype=torch.bfloat16)
     """
     folder = Path(folder).expanduser()
     if (folder / "translution.safetensors").is_file():

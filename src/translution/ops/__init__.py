@@ -1,4 +1,4 @@
-"""The operator under the layers, the two differentiable primitives under it, and their back ends."""
+"""The operator under the layers, the two differentiable primitives under it, and their backends."""
 
 from translution.ops.dispatch import BACKENDS
 from translution.ops.operator import relative_attention

@@ -1,4 +1,4 @@
-"""The bodies of the custom ops: check every input, plan, run the back end on the runs, and add the far field."""
+"""The bodies of the custom ops: check every input, plan, run the backend on the runs, and add the far field."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -1,4 +1,4 @@
-"""Chooses the back end. One check serves both the automatic and the named choice."""
+"""Chooses the backend. One check serves both the automatic and the named choice."""
 
 import warnings
 from functools import cache, partial
@@ -27,7 +27,7 @@ class Backend(Protocol):
     """
 
     def unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why this back end cannot run, or None if it can."""
+        """Why this backend cannot run, or None if it can."""
 
     def scores_forward(
         self, plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int
@@ -45,13 +45,13 @@ class Backend(Protocol):
 
 
 def choose(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The back end to call."""
+    """The backend to call."""
     chosen = resolve(name, device, dtype)
     return cast(Backend, _TritonOrPortable()) if (name, chosen) == ("auto", "triton") else backend(chosen)
 
 
 def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The back end that `name` stands for on this device. One that was asked for by name and cannot run raises."""
+    """The backend that `name` stands for on this device. One that was asked for by name and cannot run raises."""
     chosen = _FASTEST.get(device.type, "torch") if name == "auto" else name
     reason = backend(chosen).unsupported(device, dtype)
     if reason is None and chosen == "triton":
@@ -96,5 +96,5 @@ _first_failure: dict[str, str] = {}  # so that other kernels failing for the sam
 
 @cache
 def _warn_once(name: str, reason: str) -> None:
-    message = f"translution is using its slower, portable back end, as {name!r} cannot run: {reason}"
+    message = f"translution is using its slower, portable backend, as {name!r} cannot run: {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)

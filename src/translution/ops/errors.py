@@ -1,4 +1,4 @@
-"""The failure of a back end that another back end can make up for."""
+"""The failure of a backend that another backend can make up for."""
 
 
 class KernelError(RuntimeError):

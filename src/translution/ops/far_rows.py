@@ -1,6 +1,6 @@
 """The far field: for a row that many pairs share, project each token once and take an ordinary, masked product.
 
-It serves every back end. Each function adds its part, in place, to what the back end computed for the runs.
+It serves every backend. Each function adds its part, in place, to what the backend computed for the runs.
 """
 
 from collections.abc import Iterator, Sequence

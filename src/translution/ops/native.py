@@ -1,4 +1,4 @@
-"""The `native` back end: hands raw buffers to the C++ kernels in `csrc/`."""
+"""The `native` backend: hands raw buffers to the C++ kernels in `csrc/`."""
 
 import ctypes
 import os

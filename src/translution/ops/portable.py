@@ -1,4 +1,4 @@
-"""The `torch` back end, for any device: many rows in each batched product, under a memory budget.
+"""The `torch` backend, for any device: many rows in each batched product, under a memory budget.
 
 Rows with about as many pairs are padded to one length and stacked. Tokens are outermost and the batch is inside, so
 one index moves a whole batch. Padding points at an extra zero token and an extra pair, both dropped at the end.

@@ -1,4 +1,4 @@
-"""A small problem on which one back end must agree with another."""
+"""A small problem on which one backend must agree with another."""
 
 from typing import Any
 
@@ -41,5 +41,5 @@ def disagreement(tested: Any, trusted: Any, device: torch.device, dtype: torch.d
     errors = torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)])
     for name, off in zip(_NAMES, errors.tolist(), strict=True):
         if not off <= TOLERANCE[dtype]:
-            return f"in {dtype}, its {name} differed from the portable back end's by {off:.1e} of the largest entry"
+            return f"in {dtype}, its {name} differed from the portable backend's by {off:.1e} of the largest entry"
     return None

@@ -1,4 +1,4 @@
-"""The two primitives by their definition, as the oracle for each back end's kernels."""
+"""The two primitives by their definition, as the oracle for each backend's kernels."""
 
 import torch
 from torch import Tensor

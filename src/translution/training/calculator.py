@@ -19,6 +19,14 @@ def ase_calculator(
     """A calculator of energy, forces and stress from a run that learned one number from XYZ files.
 
     Its results are in the units of those files, which ASE takes for eV and Å.
+
+    Raises:
+        ValueError: for any other run; and in a calculation, for an element that the training data lacked.
+
+    Example:
+        atoms = ase.io.read("molecule.xyz")  # needs a trained run
+        atoms.calc = ase_calculator("runs/ethanol")
+        forces = atoms.get_forces()  # (atoms, 3)
     """
     calculators, where = require("ase.calculators.calculator", "atoms"), choose_device(str(device))
     model, found = open_run(run, device=where, backend=backend)

@@ -61,6 +61,15 @@ def evaluate(
     """Scores the run's last weights on a split of `data`, by default the validation split.
 
     The keywords are the flags of `translution evaluate`. `note` is told what was held out or skipped.
+
+    Raises:
+        ValueError: for data of another kind or size than the run takes.
+        FloatingPointError: if the loss is not finite.
+
+    Example:
+        Path("rhyme.txt").write_text("the rain in Spain stays mainly in the plain " * 200)
+        train("rhyme.txt", "runs/rhyme", dim=16, depth=1, heads=2, context=16, steps=5, overwrite=True)
+        perplexity = evaluate("runs/rhyme", "rhyme.txt", split="train", examples=50)["perplexity"]
     """
     one_of("precision", precision, get_args(Precision))
     for name, value in (("examples", examples), ("batch_size", batch_size)):

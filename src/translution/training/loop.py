@@ -40,8 +40,17 @@ from translution.training.world import World, join
 def train(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """Trains a model on `data`, leaves the run in the folder `out`, and returns its last validation metrics.
 
-    The keywords are the flags of `translution train`, such as `mixer="translution"` or `batch_size=32`. Raises
-    FloatingPointError if the loss stops being finite. On Ctrl-C or SIGTERM it saves, then raises KeyboardInterrupt.
+    The keywords are the flags of `translution train`. It reseeds PyTorch's global generator.
+
+    Raises:
+        ValueError: for a bad option or file.
+        FileExistsError: if `out` holds a run, without `resume` or `overwrite`.
+        FloatingPointError: if the loss stops being finite.
+        KeyboardInterrupt: after saving, on Ctrl-C or SIGTERM.
+
+    Example:
+        Path("rhyme.txt").write_text("the rain in Spain stays mainly in the plain " * 200)
+        metrics = train("rhyme.txt", "runs/rhyme", dim=16, depth=1, heads=2, context=16, steps=5, overwrite=True)
     """
     return fit(data, out, from_keywords(**options))
 

@@ -25,7 +25,7 @@ class Architecture:
     """vit-, gpt- or encoder-, then a, b, c, base or large; or a rival paper's, such as gmlp-ti. Unset: vit-a for
     images, volumes and sequences, gpt-a for text, encoder-a for labelled texts, points-a for molecules and clouds."""
     mixer: str | None = None
-    """Such as translution, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha,
+    """Such as depthwise, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha,
     or for points translution."""
     dim: int | None = None
     """Width of a token."""
@@ -75,14 +75,14 @@ class Recipe:
     epoch_size: int | None = None
     """Examples that count as one epoch. Unset: the whole training split."""
     batch_size: int | None = None
-    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, 32 texts or sequences, or
-    16 windows."""
+    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, 16 windows of text, or 32 of
+    anything else. At most 2²⁰."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """muon updates the blocks' matrices, and tables row by row, with Muon; and all else with AdamW."""
     lr: float = 1e-3
-    """The peak learning rate. A cosine takes it towards zero."""
+    """The peak learning rate, before cosine decay towards zero."""
     warmup: float = 0.05
-    """Share of the steps over which the rate first rises."""
+    """Share of the steps for linear warm-up."""
     weight_decay: float = 0.05
     """Decoupled weight decay, on matrices and tables."""
     clip: float = 1.0
@@ -92,8 +92,8 @@ class Recipe:
     seed: int = 0
     """Decides the first weights, the batches, augmentation and dropout."""
     metric: str | None = None
-    """The validation metric that chooses RUN/best, by its name in `evaluate --json`. Unset: accuracy, micro_f1, rmse or
-    perplexity, by the task."""
+    """The validation metric that chooses RUN/best, by its name in `evaluate --json`. Under `compare` it also
+    chooses learning rates, and ranks. Unset: accuracy, micro_f1, rmse, force_mae or perplexity, by the task."""
     patience: int | None = None
     """Stop after this many validations in a row that do not improve --metric. Unset: never."""
 
@@ -126,7 +126,8 @@ class Execution:
     checkpoint_every: int = 500
     """Steps between checkpoints."""
     eval_every: int | None = None
-    """Steps between validations; 0 validates only at the end. Unset: an epoch, within 500 to 5,000 steps."""
+    """Steps between validations; 0 validates only at the end. Unset: an epoch, within 500 to 5,000 steps; under
+    `compare`, up to ten times a run where that costs little."""
     eval_examples: int | None = None
     """Validate on this many examples, drawn once from the split. Unset: all."""
     log_every: int = 1
@@ -138,7 +139,7 @@ class Execution:
     device: str = "auto"
     """Such as cpu, cuda or cuda:1. auto takes an accelerator if there is one."""
     backend: Backend = "auto"
-    """The kernels that the Translution layers run on."""
+    """The backend of the Translution layers."""
     accumulate: int = 1
     """Cut each process's share of a batch into this many pieces, to save memory."""
     activation_checkpointing: bool = False

@@ -1,7 +1,17 @@
-"""The `triton` back end. This module imports without Triton, and `unsupported` then says so.
+"""The `triton` backend. This module imports without Triton, and `unsupported` then says so.
 
-Both primitives and their gradients are four kernels. `by_row` has the two that keep a matrix and stream pairs, and
-`by_token` has the two that keep tokens' sums and stream matrices. Per-pair vectors stay in registers.
+Both primitives and their gradients are four kernels: the first two in `by_row`, and the others in `by_token`.
+
+    kernel            a program keeps                           and streams        computes
+    pair_dots         up to 64 columns of one row's matrices    that row's pairs   scores; the weights' gradient
+    table_gradient    the same columns, and their gradient      that row's pairs   a table's gradient
+    weighted_sums     the sums of a few tokens over the batch   their partners     values
+    input_gradient    the same                                  the same           an input's gradient
+
+Per-pair vectors never reach global memory. Each sum has one owner, so backward recomputes projections: a step with
+three tables is 14 matrix products for 9 useful ones, in at most 21 launches for any number of offsets. An owner with
+much work is cut into segments, whose float32 partial sums are added in a fixed order. Scores have the batch innermost.
+A width of 192 is three blocks of 64, with no padding, and α's three heads of 8 share one block of 32.
 """
 
 from importlib import import_module
