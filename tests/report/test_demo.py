@@ -34,7 +34,7 @@ def test_the_demo_leaves_its_measurements_and_one_picture(tmp_path, sorted_digit
     printed = capsys.readouterr()
     assert (tmp_path / "results.md").read_text() in printed.out
     assert "[4/4]" in printed.err
-    assert [row[1] for row in rows(tmp_path)[2:]] == ["attention", "alpha", "attention", "alpha:sharing=wrap"]
+    assert [row[1] for row in rows(tmp_path)[2:]] == ["attention", "depthwise", "attention", "alpha:sharing=wrap"]
     moved = evaluate(tmp_path / "centred-alpha", tmp_path / "digits.npz", canvas="dynamic")["accuracy"]
     assert rows(tmp_path)[-1][-2:] == [f"{moved:.1%}"] * 2
     [picture] = tmp_path.rglob("*.png")
@@ -51,9 +51,9 @@ def test_mistakes_are_reported_before_training(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_alpha_reaches_its_targets(tmp_path):
+def test_the_layers_reach_their_targets(tmp_path):
     assert main(["demo", "--out", str(tmp_path)]) == 0
-    attention, alpha, centred_attention, wrapped = (float(row[-1].rstrip("%")) for row in rows(tmp_path)[2:])
-    assert alpha >= 82
-    assert alpha >= attention + 12
+    attention, depthwise, centred_attention, wrapped = (float(row[-1].rstrip("%")) for row in rows(tmp_path)[2:])
+    assert depthwise >= 82
+    assert depthwise >= attention + 12
     assert wrapped >= centred_attention + 12

@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Options:
-    """Trains small attention and α-Translution models on moving digits, and leaves a table and a picture.
+    """Trains small attention and Translution models on moving digits, and leaves a table and a picture.
 
     It takes a few minutes on a laptop's CPU and downloads nothing.
     """

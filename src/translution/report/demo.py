@@ -1,4 +1,4 @@
-"""The demo's experiment: attention and α-Translution on digits that move, with one recipe for both."""
+"""The demo's experiment: attention and Translution on digits that move, with one recipe for both."""
 
 import sys
 import time
@@ -32,10 +32,10 @@ class Part:
     canvas: str
     stem: str
     steps: int
-    mixers: tuple[str, str]  # attention's, then α's
+    mixers: tuple[str, str]  # attention, then a Translution
 
 
-MOVING = Part("moving", "dynamic", "patch", 700, ("attention", "alpha"))
+MOVING = Part("moving", "dynamic", "patch", 700, ("attention", "depthwise"))
 CENTRED = Part("centred", "static", "polyphase", 200, ("attention", "alpha:sharing=wrap"))
 
 

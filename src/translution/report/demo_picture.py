@@ -9,7 +9,6 @@ from translution.report.curves import series
 from translution.report.demo import PLACES, Reader, Result
 from translution.report.figures import drawing
 
-_NAMES = ("attention", "α-Translution")
 _COLOURS = ("#666666", "#0b63c5")
 _WRONG = "#d1261b"
 _SHOWN = 6
@@ -30,31 +29,35 @@ def draw_demo(results: list[Result], images: np.ndarray, labels: np.ndarray, pat
             half.suptitle(title, x=0.01, ha="left", fontsize=13, fontweight="bold")
             left, right = half.subfigures(1, 2, width_ratios=(2, 3))
             first = slice(index * _SHOWN, (index + 1) * _SHOWN)  # the first held-out digits, not a selection
-            _examples(left, readers, images[first], labels[first], places[index])
+            _examples(left, pair, readers, images[first], labels[first], places[index])
             if index == 0:
                 _curves(right, pair)
             else:
                 _maps(right, pair, readers, images[:_MAPPED], labels[:_MAPPED])
 
 
-def _examples(figure: Any, readers: list[Reader], images: np.ndarray, labels: np.ndarray, places: np.ndarray) -> None:
+def _examples(
+    figure: Any, pair: list[Result], readers: list[Reader], images: np.ndarray, labels: np.ndarray, places: np.ndarray
+) -> None:
     canvases = readers[0].canvases(images, places)
     guesses = [reader.read(canvases) for reader in readers]
     for index, axes in enumerate(figure.subplots(2, _SHOWN // 2).flat):
         axes.imshow(canvases[index, 0].numpy(), cmap="gray", vmin=0, vmax=1)
         axes.axis("off")
-        for side, (name, colour) in enumerate(zip(("attention", "α"), _COLOURS, strict=True)):
-            guess = guesses[side][index]
+        for side, (result, colour) in enumerate(zip(pair, _COLOURS, strict=True)):
+            name, guess = result.mixer.partition(":")[0], guesses[side][index]
             right = guess == labels[index]
-            style = {"color": colour if right else _WRONG, "ha": ("left", "right")[side], "va": "top", "fontsize": 8}
-            axes.text(side, -0.03, f"{name} {guess}{'' if right else ' ✗'}", transform=axes.transAxes, **style)
+            style = {"color": colour if right else _WRONG, "va": "top", "fontsize": 8}
+            axes.text(
+                0, -0.03 - 0.1 * side, f"{name} {guess}{'' if right else ' ✗'}", transform=axes.transAxes, **style
+            )
 
 
 def _curves(figure: Any, pair: list[Result]) -> None:
     axes = figure.subplots()
-    for result, name, colour in zip(pair, _NAMES, _COLOURS, strict=True):
+    for result, colour in zip(pair, _COLOURS, strict=True):
         steps, accuracy = series(result.log, "val", "accuracy")
-        axes.plot(steps, 100 * accuracy, "o-", color=colour, label=f"{name}: {result.moved:.1%}")
+        axes.plot(steps, 100 * accuracy, "o-", color=colour, label=f"{result.mixer}: {result.moved:.1%}")
     axes.set(xlabel="training step", ylabel="held-out accuracy (%)", ylim=(0, 100))
     axes.set_xlim(left=0)
     axes.grid(axis="y", alpha=0.25)
@@ -63,14 +66,16 @@ def _curves(figure: Any, pair: list[Result]) -> None:
 
 def _maps(figure: Any, pair: list[Result], readers: list[Reader], images: np.ndarray, labels: np.ndarray) -> None:
     panels = figure.subplots(1, 2, sharey=True)
-    description, names = readers[0].description, (_NAMES[0], f"{_NAMES[1]}, sharing=wrap")
+    description = readers[0].description
     edge = (description.image_size[0] - description.object_size[0]) / 2 * PLACES / (PLACES - 1)
-    for axes, result, reader, name, colour in zip(panels, pair, readers, names, _COLOURS, strict=True):
+    for axes, result, reader, colour in zip(panels, pair, readers, _COLOURS, strict=True):
         accuracy = 100 * reader.accuracy_by_place(images, labels)
         image = axes.imshow(
             accuracy, cmap="viridis", vmin=0, vmax=100, extent=(-edge, edge, edge, -edge), aspect="auto"
         )
-        axes.set_title(f"{name}\n{result.centred:.1%} centred, {result.moved:.1%} moved", color=colour, fontsize=11)
+        axes.set_title(
+            f"{result.mixer}\n{result.centred:.1%} centred, {result.moved:.1%} moved", color=colour, fontsize=11
+        )
         axes.set_xlabel("pixels moved right")
     panels[0].set_ylabel("pixels moved down")
     figure.colorbar(image, ax=panels, label=f"accuracy (%) of {len(labels)} digits moved there")
