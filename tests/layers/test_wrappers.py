@@ -161,5 +161,5 @@ def test_channels_first_names_what_is_wrong():
 @pytest.mark.slow
 def test_the_unet_learns_and_runs_at_another_size(shared):
     example = runpy.run_path(str(Path(__file__).resolve().parents[2] / "examples" / "unet_digits.py"))
-    scores = example["main"]([str(shared / "mnist")])
+    scores = example["main"]([str(shared / "data" / "mnist")])
     assert len(scores) == 2 and min(scores.values()) > 0.7
