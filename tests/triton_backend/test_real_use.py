@@ -34,7 +34,9 @@ def exact_convolutions():
 
 def step(layer, x, run=None):
     y = (run or layer)(x)
-    grads = torch.autograd.grad(y.square().sum(), [*layer.parameters()], materialize_grads=True)
+    grads = torch.autograd.grad(
+        y.square().sum(), [p for p in layer.parameters() if p.requires_grad], materialize_grads=True
+    )
     return {index: value.detach().cpu() for index, value in enumerate([y, *grads])}
 
 
