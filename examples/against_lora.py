@@ -2,11 +2,13 @@
 
     pip install ".[transformers]" peft
     python examples/against_lora.py photos cifar10.npz    # train_images, train_labels, test_images and test_labels
-    python examples/against_lora.py text wikitext-2/      # train.txt, valid.txt and test.txt
+    python examples/against_lora.py words wikitext-2/     # train.txt, valid.txt and test.txt
+    python examples/against_lora.py letters wikitext-2/
 
-"photos" classifies 56-pixel images with DINOv2-small. "text" restores capitals and punctuation to bare words with
-MiniLM, as after speech recognition. Every arm trains the same new head on the same batches, and tries the same learning
-rates with the first seed. Validation data chooses the rate, and test data scores the last weights at that rate.
+"photos" classifies 56-pixel images with DINOv2-small. With MiniLM, "words" restores capitals and punctuation to bare
+words, as after speech recognition, and "letters" finds the words in text without spaces. Every arm trains the same new
+head on the same batches, and tries the same learning rates with the first seed.
+Validation data chooses the rate, and test data scores the last weights at that rate.
 """
 
 import argparse
@@ -14,8 +16,9 @@ import copy
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +33,13 @@ Splits = dict[str, tuple[Tensor, Tensor]]  # inputs and labels of train, valid a
 
 MARKS = {",": 1, ".": 2}
 IGNORED = -100
+EAGER = {"attn_implementation": "eager"}  # the faster on a CPU, for so few tokens
+
+
+class Run(NamedTuple):
+    model: nn.Module
+    curve: list[float]  # validation accuracies, with the first seed
+    seconds: float
 
 
 def photos(options: argparse.Namespace) -> tuple[nn.Module, Splits]:
@@ -46,30 +56,35 @@ def photos(options: argparse.Namespace) -> tuple[nn.Module, Splits]:
     pixels, labels = sample("train", options.scored // 2 + options.examples)
     parts = (tensor.tensor_split([options.scored // 2]) for tensor in (pixels, labels))
     splits = dict(zip(("valid", "train"), zip(*parts, strict=True), strict=True))
-    host = hf.AutoModelForImageClassification.from_pretrained(name, num_labels=len(classes))
+    host = hf.AutoModelForImageClassification.from_pretrained(name, num_labels=len(classes), **EAGER)
     return host, splits | {"test": sample("test", options.scored)}
 
 
 def text(options: argparse.Namespace) -> tuple[nn.Module, Splits]:
-    """A word's first token gets its label: whether it has a capital, and which mark follows it."""
+    """A word's label says whether it has a capital, and which mark follows it; a letter's, whether it starts a word."""
     name = options.model or "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
 
     def windows(split: str, count: int) -> tuple[Tensor, Tensor]:
         found = re.findall(r"(?<!<)\b(\w+) ?([,.]?)", (options.data / f"{split}.txt").read_text(encoding="utf-8-sig"))
-        starts = (np.arange(count) * (len(found) - 32) // count).tolist()
-        rows = [found[start : start + 32] for start in starts]
-        words = [[word.lower() for word, _ in row] for row in rows]
+        if options.task == "letters":
+            units = [(letter, int(not place)) for word, _ in found for place, letter in enumerate(word)]
+        else:
+            units = [(word, 2 * MARKS.get(mark, 0) + word[0].isupper()) for word, mark in found]
+        rows = [units[start : start + 32] for start in np.arange(count) * (len(units) - 32) // count]
+        words = [[unit.lower() for unit, _ in row] for row in rows]
         encoded = tokenizer(words, is_split_into_words=True, truncation=True, max_length=32, return_tensors="pt")
         labels = torch.full_like(encoded.input_ids, IGNORED)
         for index, row in enumerate(rows):
             places = encoded.word_ids(index)
             for word in set(places) - {None}:
-                labels[index, places.index(word)] = 2 * MARKS.get(row[word][1], 0) + row[word][0][0].isupper()
+                labels[index, places.index(word)] = row[word][1]
         return encoded.input_ids, labels
 
     counts = {"train": options.examples, "valid": options.scored // 2, "test": options.scored}
-    host = hf.AutoModelForTokenClassification.from_pretrained(name, num_labels=2 + 2 * len(MARKS))
+    host = hf.AutoModelForTokenClassification.from_pretrained(
+        name, num_labels=2 if options.task == "letters" else 6, **EAGER
+    )
     return host, {split: windows(split, count) for split, count in counts.items()}
 
 
@@ -94,26 +109,27 @@ def arms(host: nn.Module, rank: int) -> dict[str, Callable[[nn.Module], nn.Modul
     def branch(mixer: str, share: float) -> str:
         best, gap = "", float("inf")
         for own in range(1, 1000):
-            spec = f"{mixer},rank={own}"
+            spec = f"{mixer}:rank={own}"
             if (now := abs(size(convert(copy.deepcopy(empty), spec, freeze=True)) - share * budget)) >= gap:
                 break
             best, gap = spec, now
         return best
 
     empty, found = copy.deepcopy(host).to("meta"), {f"LoRA {rank}": lambda model: add_lora(model, rank)}
-    for mixer in ("depthwise:radius=1", "alpha:sharing=clip,radius=2"):
+    for mixer in ("depthwise", "alpha"):
         whole, half = branch(mixer, 1), branch(mixer, 0.5)
         found[whole] = lambda model, spec=whole: convert(model, spec, freeze=True)
         found[f"LoRA {rank // 2} + {half}"] = lambda model, spec=half: convert(add_lora(model, rank // 2), spec)
     return found
 
 
-def train(model: nn.Module, split: tuple[Tensor, Tensor], lr: float, options: argparse.Namespace, seed: int) -> None:
-    (inputs, labels), order = split, torch.Generator().manual_seed(seed)
+def train(model: nn.Module, splits: Splits, lr: float, options: argparse.Namespace, seed: int) -> Iterator[None]:
+    """Yields after three quarters of the steps, and at the end."""
+    (inputs, labels), order = splits["train"], torch.Generator().manual_seed(seed)
     rows = torch.cat([torch.randperm(len(inputs), generator=order) for _ in range(options.epochs)])
     batches, optimizer = rows.split(options.batch_size), torch.optim.AdamW(trained(model), lr, fused=True)
     schedule = hf.get_cosine_schedule_with_warmup(optimizer, len(batches) // 10, len(batches))
-    for batch in batches:
+    for step, batch in enumerate(batches, 1):
         with torch.autocast(options.device, torch.bfloat16, enabled=options.bfloat16):
             logits = model(inputs[batch].to(options.device)).logits
         F.cross_entropy(logits.float().flatten(0, -2), labels[batch].flatten().to(options.device)).backward()
@@ -121,6 +137,8 @@ def train(model: nn.Module, split: tuple[Tensor, Tensor], lr: float, options: ar
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+        if step in (3 * len(batches) // 4, len(batches)):
+            yield
 
 
 @torch.no_grad()
@@ -133,10 +151,10 @@ def accuracy(model: nn.Module, split: tuple[Tensor, Tensor], options: argparse.N
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=["photos", "text"])
+    parser.add_argument("task", choices=["photos", "words", "letters"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", help="another host, by name or folder")
-    parser.add_argument("--rank", type=int, default=4, help="LoRA's, which sets every arm's size")
+    parser.add_argument("--rank", type=int, default=8, help="LoRA's, which sets every arm's size")
     parser.add_argument("--examples", type=int, default=2000, help="photos, or windows of 32 tokens")
     parser.add_argument("--scored", type=int, default=2000, help="test examples; validation has half as many")
     parser.add_argument("--epochs", type=int, default=3)
@@ -151,33 +169,31 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    host, splits = {"photos": photos, "text": text}[options.task](options)
+    host, splits = (photos if options.task == "photos" else text)(options)
     host.eval()  # no dropout, in any arm
     every = [*arms(host, options.rank).items()]
-    print("| arm | trained parameters | validation accuracy by learning rate | test accuracy | CPU seconds |")
-    print("|---" * 5 + "|")
+    print("| arm | trained parameters | validation by learning rate | gain in the last quarter | test | CPU seconds |")
+    print("|---" * 6 + "|")
     for name, prepare in (every[index] for index in options.arms):
 
-        def tuned(lr: float, seed: int, prepare: Callable[[nn.Module], nn.Module] = prepare) -> nn.Module:
+        def tuned(lr: float, seed: int, prepare: Callable[[nn.Module], nn.Module] = prepare) -> Run:
             torch.manual_seed(seed)
             model = copy.deepcopy(host)
             nn.init.normal_(model.classifier.weight, std=0.002)
             model = prepare(model).to(options.device).eval()
             model.classifier.requires_grad_()
-            start = time.process_time()
-            train(model, splits["train"], lr, options, seed)
-            model.seconds = time.process_time() - start
-            return model
+            start, steps = time.process_time(), train(model, splits, lr, options, seed)
+            curve = [accuracy(model, splits["valid"], options) for _ in steps if seed == 0]
+            return Run(model, curve, time.process_time() - start)
 
-        models = {lr: tuned(lr, 0) for lr in options.rates}
-        tried = {lr: accuracy(model, splits["valid"], options) for lr, model in models.items()}
-        best = max(tried, key=tried.get)
-        runs = [models[best], *(tuned(best, seed) for seed in range(1, options.seeds))]
-        scores = [accuracy(model, splits["test"], options) for model in runs]
-        spread = f" ± {statistics.stdev(scores):.2f}" if len(scores) > 1 else ""
-        search = ", ".join(f"{lr:g}: {score:.2f}" for lr, score in tried.items())
-        cells = name, f"{size(runs[0]):,}", search, f"{statistics.fmean(scores):.2f}{spread}"
-        print("|", " | ".join(cells), f"| {statistics.fmean(model.seconds for model in runs):.0f} |", flush=True)
+        tried = {lr: tuned(lr, 0) for lr in options.rates}
+        best = max((run.curve[-1], lr) for lr, run in tried.items())[1]
+        runs = [tried[best], *(tuned(best, seed) for seed in range(1, options.seeds))]
+        scores = [accuracy(run.model, splits["test"], options) for run in runs]
+        search = ", ".join(f"{lr:g}: {run.curve[-1]:.1f}" for lr, run in tried.items())
+        test = f"{statistics.fmean(scores):.2f}" + (f" ± {statistics.stdev(scores):.2f}" if len(scores) > 1 else "")
+        gain, last = runs[0].curve[-1] - runs[0].curve[0], runs[-1]
+        print(f"| {name} | {size(last.model):,} | {search} | {gain:.1f} | {test} | {last.seconds:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

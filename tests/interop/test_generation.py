@@ -121,7 +121,7 @@ def test_the_example_runs(hosts, tmp_path):
         (tmp_path / f"{split}.txt").write_text("W2 w3 , w4 w5 .\n" * 50)
     script = Path(__file__).parents[2] / "examples" / "against_lora.py"
     flags = [
-        "text",
+        "words",
         tmp_path,
         "--model",
         tmp_path,
@@ -135,7 +135,7 @@ def test_the_example_runs(hosts, tmp_path):
         "2",
     ]
     out = subprocess.run([sys.executable, script, *flags], check=True, capture_output=True, text=True).stdout
-    assert [float(row.split("|")[4].split()[0]) > 80 for row in out.splitlines()[2:]] == [True] * 5
+    assert [float(row.split("|")[5].split()[0]) > 80 for row in out.splitlines()[2:]] == [True] * 5
 
 
 @pytest.mark.parametrize(
