@@ -62,7 +62,7 @@ def test_the_class_row_alone_gives_the_logits_and_gradients_of_all_rows(mixer):
     assert_close(*(torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (actual, expected)))
 
 
-@pytest.mark.parametrize("stem", ["patch", "linear", "polyphase"])
+@pytest.mark.parametrize("stem", ["patch", "linear", "polyphase", "polyphase-conv"])
 def test_volumes_train(stem):
     model = vit("alpha:rank=2,sharing=clip,radius=1", image_size=(4, 6, 4), patch_size=2, stem=stem)
     logits = model(images(4, 6, 4))

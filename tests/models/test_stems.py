@@ -49,6 +49,15 @@ def test_a_symmetric_square_on_a_flat_canvas_does_not_tie(side, background, mixe
     assert_close(logits, logits[:1].expand_as(logits))
 
 
+@pytest.mark.parametrize(("size", "patch"), [((16, 12), 4), ((12, 9), (6, 3)), ((20,), (4,))])
+def test_the_convolutions_keep_the_invariance(size, patch):
+    model = vit("alpha:rank=2,sharing=wrap", image_size=size, patch_size=patch, stem="polyphase-conv")
+    x, axes = torch.rand(2, *size, dtype=torch.float64), tuple(range(1, len(size) + 1))
+    logits = model(torch.stack([x.roll(shift, axes) for shift in itertools.product(range(7), repeat=len(size))]))
+    assert_close(logits, logits[:1].expand_as(logits))
+    assert not torch.allclose(model(x.flip(1)[None]), logits[:1])
+
+
 def digits(shared, count):
     with gzip.open(shared / "data" / "mnist" / "t10k-images-idx3-ubyte.gz") as file:
         pixels = torch.frombuffer(bytearray(file.read(16 + 784 * count)[16:]), dtype=torch.uint8)

@@ -111,7 +111,7 @@ def test_options_that_do_not_suit_a_text_leave_no_folder(options, text, tmp_path
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("stem", ["linear", "polyphase"])
+@pytest.mark.parametrize("stem", ["linear", "polyphase", "polyphase-conv"])
 def test_the_stem_reaches_the_saved_model(stem, arrays, tmp_path):
     train(arrays, tmp_path, **tiny.IMAGES, stem=stem)
     assert load(tmp_path).config.stem == stem

@@ -12,7 +12,7 @@ from translution.mixers.spec import MAX_BLOCKS, MixerSpec, format_value
 MAX_SIZE = 2**24
 POSITIONS = ("auto", "learned", "none")
 NORMS = ("own", "pre", "post")
-STEMS = ("patch", "linear", "polyphase")
+STEMS = ("patch", "linear", "polyphase", "polyphase-conv")
 
 
 def bounded_integer(name: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:

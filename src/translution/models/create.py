@@ -47,7 +47,7 @@ def create_model(
     ViT options:
         image_size, patch_size: 224 and 16. Each is one size for a square, or one per axis: three for volumes.
         channels, classes: 3 and 1000.
-        stem: "patch" (the default), "linear" or "polyphase".
+        stem: "patch" (the default), "linear", "polyphase" or "polyphase-conv".
         pool: "class" reads a class token and "mean" the mean of the patches. The default, "auto", is "class" if
             every block's paper has one.
 

@@ -1,25 +1,35 @@
 """Stems: images or volumes in, one token per patch out."""
 
 import math
+from operator import floordiv
 
 import torch
 from torch import Tensor, nn
 
 from translution.models.config import ViTConfig
 
+_CONVOLUTIONS = ((5, 16), (3, 32))  # taps and channels
+
 
 class Stem(nn.Module):
     """Cuts (batch, channels, *size) into patches and projects each to a token.
 
     "patch" is the paper's: LayerNorm, Linear, LayerNorm. "linear" has no norms, so it keeps each patch's brightness.
-    "polyphase" is "patch" on a grid whose phase follows the image's content.
+    "polyphase" is "patch" on a grid whose phase follows the image's content. "polyphase-conv" first passes the
+    image through two strided convolutions that wrap round its edges, so it follows shifts as exactly.
     """
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
-        self.patch_size = config.patch_size
-        self.polyphase = config.stem == "polyphase"
-        width = config.channels * math.prod(config.patch_size)
+        self.patch_size = self.feature_patch = config.patch_size
+        self.polyphase = config.stem.startswith("polyphase")
+        self.convolutions, channels = nn.Sequential(), config.channels
+        for taps, out in _CONVOLUTIONS if config.stem == "polyphase-conv" else ():
+            stride = tuple(2 - side % 2 for side in self.feature_patch)
+            kind = getattr(nn, f"Conv{len(stride)}d")
+            self.convolutions.extend([kind(channels, out, taps, stride, taps // 2, padding_mode="circular"), nn.ReLU()])
+            self.feature_patch, channels = tuple(map(floordiv, self.feature_patch, stride)), out
+        width = channels * math.prod(self.feature_patch)
         norm = nn.Identity if config.stem == "linear" else nn.LayerNorm
         self.patch_norm = norm(width)
         self.proj = nn.Linear(width, config.dim)
@@ -29,7 +39,7 @@ class Stem(nn.Module):
         """(batch, patches, dim). Patches that are False in `keep` are zeroed first, whatever they hold."""
         if self.polyphase:
             images = roll_back(images, self.phase(images))
-        patches = patchify(images, self.patch_size)
+        patches = patchify(self.convolutions(images), self.feature_patch)
         if keep is not None:
             patches = patches.masked_fill(~keep[..., None], 0)
         return self.norm(self.proj(self.patch_norm(patches)))

@@ -41,7 +41,7 @@ class ViT(Model):
         keep = None
         if mask is not None:
             if self.stem.polyphase:
-                raise ValueError("stem='polyphase' moves the patches, so it takes no mask of them; stem='patch' does")
+                raise ValueError("a polyphase stem moves the patches, so it takes no mask of them; stem='patch' does")
             check_mask(mask, inputs.shape[0], math.prod(grid), "patches")
             keep = mask if mask.ndim == 2 else None
         x = self.stem(inputs, keep=keep)
