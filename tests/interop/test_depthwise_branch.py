@@ -19,7 +19,7 @@ def by_loops(branch, x, grid):
         for index, place in enumerate(places):
             if (source := tuple(at - step for at, step in zip(place, offset, strict=True))) in places:
                 sums[:, prefix + index] += values[:, prefix + places.index(source)] * weight
-    return (sums * (1 + gates)) @ branch.up.T
+    return (sums * (1 + gates)) @ branch.up.T / branch.rank**0.5
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ Sees = Callable[[Tensor, Tensor], Tensor]
 
 
 class DepthwiseBranch(nn.Module):
-    """v, g = x · down        y_i = ((1 + g_i) ⊙ Σ_δ v_{i−δ} ⊙ near_weight[δ]) · up
+    """v, g = x · down        y_i = ((1 + g_i) ⊙ Σ_δ v_{i−δ} ⊙ near_weight[δ]) · up / √rank
 
     `up` starts at zero, so the host's output does not change. Class and register tokens have only the zero offset.
+    Without the division it needs a far lower learning rate than a LoRA beside it.
     """
 
     def __init__(self, dim: int, geometry: Geometry, *, rank: int, radius: int | Sequence[int]) -> None:
@@ -66,5 +67,5 @@ class DepthwiseBranch(nn.Module):
         key = query - shift * near
         near = near | own if sees is None else (near | own) & sees(query, key)
         neighbours = values.index_select(1, key.flatten()).unflatten(1, key.shape).where(near[..., None], 0)
-        sums = (neighbours * self.near_weight.to(values.dtype)).sum(2)
+        sums = (neighbours * (self.near_weight * self.rank**-0.5).to(values.dtype)).sum(2)
         return linear(torch.addcmul(sums, sums, gates), self.up.to(sums.dtype))
