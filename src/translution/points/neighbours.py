@@ -81,10 +81,11 @@ class _Bins:
         keys = ((places & 2**bits - 1) << bits * torch.arange(axes, device=batch.device)).sum(2)
         keys += batch[members, None] << _BIN_BITS
         own, order = keys[:, 0].sort(stable=True)
+        keys, members = keys[order], members[order]  # queries in a row then share their keys, which stay in cache
         starts = torch.searchsorted(own, keys).flatten()
         counts = torch.searchsorted(own, keys, right=True).flatten() - starts
         used = counts.nonzero()[:, 0]
-        self.scaled, self.sorted, self.queries = scaled, members[order], members[used // len(around)]
+        self.scaled, self.sorted, self.queries = scaled, members, members[used // len(around)]
         self.counts, self.ends = counts[used], counts[used].cumsum(0)
         self.shifts = starts[used] + self.counts - self.ends  # from a candidate's number to its key's place
         self.total = int(self.counts.sum())
