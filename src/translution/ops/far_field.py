@@ -5,6 +5,8 @@ on the primitives in chunks. PyTorch's attention returns no differentiable log-s
 one more key, whose score is the band's log-sum-exp: that key's weight is then the band's share of the joint softmax.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +18,7 @@ from translution.ops.definition import Attended, Operand, Problem, Tables, join_
 from translution.ops.primitives import autocast
 
 FEWEST_TOKENS = 256
-SMALLEST_CHUNK = 32
+SMALLEST_CHUNK = 16
 TOKENS_PER_OFFSET = 8  # of the band, below which too few pairs are far
 
 
@@ -44,7 +46,7 @@ def attend(problem: Problem) -> Attended:
     q, k, v = (autocast(x.to(v.dtype)) for x in (q * problem.scale, k, v))
     batch, _, tokens, width = v.shape
     blocked = -min(torch.finfo(v.dtype).max / 4, 1e30)  # a score that gets no weight, and stays finite
-    near, log_sum = _attend_band(problem, band, blocked / 2)
+    log_sum, weigh_band = _score_band(problem, band, blocked / 2)
 
     # Three more channels: the log-sum-exp in two parts, as 16 bits would round it, and a score for padded keys.
     high = log_sum.detach().to(q.dtype)
@@ -59,10 +61,12 @@ def attend(problem: Problem) -> Attended:
     # With the extra key first, and the queries moved up by the band, the causal mask is the usual one.
     k, v = (torch.cat([extra, x[:, :, : tokens - band]], 2) for x in (k, v))
     far = attention.unmasked(q[:, :, band - 1 :], k, v, causal=True, scale=1.0, dropout=0.0, backend=problem.backend)
-    joined = far[..., :width] + far[..., -2:-1] * near[:, :, band - 1 :]
-    out = torch.cat([near[:, :, : band - 1], joined], 2)
+    near = weigh_band(F.pad(far[..., -2:-1], (0, 0, band - 1, 0), value=1))
     cut = 0 if problem.values.dense is None else problem.values.dense.shape[3]
-    dense, per_pair = (join_heads(part) if part.shape[3] else None for part in (out[..., :cut], out[..., cut:]))
+    dense, per_pair = (
+        None if part is None else part + F.pad(join_heads(rest), (0, 0, band - 1, 0))
+        for part, rest in zip(near, (far[..., :cut], far[..., cut:width]), strict=True)
+    )
     return Attended(dense, per_pair)
 
 
@@ -79,8 +83,8 @@ def _by_last_row(operand: Operand, table: Tensor | None, heads: int) -> Tensor:
     return torch.cat(parts, 3) if len(parts) > 1 else parts[0]
 
 
-def _attend_band(problem: Problem, band: int, floor: float) -> tuple[Tensor, Tensor]:
-    """Attention over the offsets below `band`: its (batch, heads, tokens, width) output, and its log-sum-exp.
+def _score_band(problem: Problem, band: int, floor: float) -> tuple[Tensor, Callable[[Tensor], list[Tensor | None]]]:
+    """The log-sum-exp over the offsets below `band`, and a function from their share of the softmax to their outputs.
 
     Chunks of queries, each with the keys that it reaches, are stacked as one batch. With no key, the sum is `floor`.
     """
@@ -109,10 +113,11 @@ def _attend_band(problem: Problem, band: int, floor: float) -> tuple[Tensor, Ten
     scores, allowed = pairwise.scores(near), near_pairs.allowed(some.device)
     assert allowed is not None
     precise = scores.to(torch.promote_types(scores.dtype, torch.float32)).masked_fill(~allowed, floor)
-    out = pairwise.weigh_values(near, (precise.softmax(-1) * allowed).to(scores.dtype))
-    parts = [split_heads(x, x.shape[2] // tables.heads) for x in out[:2] if x is not None]
+    weights, (top, place) = precise.softmax(-1), precise.max(-1, keepdim=True)
+    log_sum = top - weights.gather(-1, place).log()  # `logsumexp` would keep the scores for the backward pass
 
-    def unstacked(x: Tensor) -> Tensor:
-        return x.unflatten(0, (batch, chunks)).transpose(1, 2).flatten(2, 3)[:, :, :tokens]
+    def weigh(share: Tensor) -> list[Tensor | None]:
+        out = pairwise.weigh_values(near, (weights * stacked(share, 0)).where(allowed, 0).to(scores.dtype))
+        return [None if x is None else x.unflatten(0, (batch, chunks)).flatten(1, 2)[:, :tokens] for x in out[:2]]
 
-    return unstacked(torch.cat(parts, 3)), unstacked(precise.logsumexp(-1))
+    return log_sum.unflatten(0, (batch, chunks)).transpose(1, 2).flatten(2)[:, :, :tokens], weigh
