@@ -105,26 +105,27 @@ class Branch(nn.Module):
         Returns:
             (batch, tokens, heads × head_dim), and the attention weights if they are needed.
         """
-        narrow, registers = linear(x, self.down.to(x.dtype)), None
+        narrow, registers = linear(x, _as(x.dtype, self.down)), None
         if grid is not None and x.shape[1] > self.geometry.tokens(grid):
             registers = _Registers(x.shape[1], grid, x.device)
             if causal and mask is None:
                 mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
             q, k, v, narrow = *(part[:, :, registers.sources] for part in (q, k, v)), narrow[:, registers.sources]
             narrow, mask, grid = narrow * registers.relative, registers.mask(mask), registers.grid
-        narrow_q, narrow_k, narrow_v = narrow.split_with_sizes(self.widths, 2)
+        narrow_q, narrow = narrow.split_with_sizes([self.widths[0], sum(self.widths[1:])], 2)
         if remember is not None:
-            k, v, narrow_k, narrow_v = _through_cache(remember, k, v, narrow_k, narrow_v)
+            k, v, narrow = _through_cache(remember, k, v, narrow)
+        narrow_k, narrow_v = narrow.split_with_sizes(self.widths[1:], 2)
         # Fused attention keeps its scores in float32 too. Rounded to 8 bits, a large score is off by a whole unit.
         exact = q.dtype if torch.is_autocast_enabled(q.device.type) else torch.promote_types(q.dtype, torch.float32)
-        parts = zip((q.to(exact), k.to(exact), v), (narrow_q, narrow_k, narrow_v), self.widths, strict=True)
+        parts = zip((_as(exact, q), _as(exact, k), v), (narrow_q, narrow_k, narrow_v), self.widths, strict=True)
         operands = [Operand(dense, narrow if width else None) for dense, narrow, width in parts]
 
         def up(sums: Tensor) -> Tensor:
             assert self.up is not None
-            return linear(sums if registers is None else sums * registers.relative, self.up.to(x.dtype))
+            return linear(sums if registers is None else sums * registers.relative, _as(x.dtype, self.up))
 
-        tables = [None if table is None else table.to(x.dtype) for table in (self.q_table, self.k_table, self.v_table)]
+        tables = [None if t is None else _as(x.dtype, t) for t in (self.q_table, self.k_table, self.v_table)]
         pairs = self._pairs(q.shape[2], k.shape[2], grid, mask, causal)
         options = {"scale": scale, "dropout": dropout_p, "backend": self.backend, "need_weights": need_weights}
         mixed, weights = alpha_attention(operands, Tables(self.heads, *tables), pairs, up, **options)
@@ -166,10 +167,14 @@ class _Registers:
         return mask.masked_fill(~self.real, -torch.inf if mask.is_floating_point() else False)
 
 
-def _through_cache(remember: Remember, k: Tensor, v: Tensor, *narrow: Tensor) -> tuple[Tensor, ...]:
+def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
+    """In decoding, even a call to `to` that changes nothing is a measurable cost."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _through_cache(remember: Remember, k: Tensor, v: Tensor, narrow: Tensor) -> tuple[Tensor, ...]:
     """The narrow features ride as extra columns of the values, so whatever reorders or crops a cache moves them too."""
-    batch, heads, tokens, _ = v.shape
-    columns = [v, *(x.view(batch, tokens, heads, x.shape[2] // heads).transpose(1, 2) for x in narrow)]
-    k, wide = remember(k, torch.cat(columns, 3))
-    v, *columns = wide.split([x.shape[3] for x in columns], 3)
-    return k, v, *map(join_heads, columns)
+    batch, heads, tokens, width = v.shape
+    k, wide = remember(k, torch.cat([v, narrow.view(batch, tokens, heads, -1).transpose(1, 2)], 3))
+    v, columns = wide.split_with_sizes([width, wide.shape[3] - width], 3)
+    return k, v, join_heads(columns)

@@ -41,13 +41,13 @@ def remember(cache: Any, layer: int, order: Tensor | None, k: Tensor, v: Tensor)
         return k[:, :, order], v[:, :, order]
     tokens = int(cache.get_seq_length(layer)) + k.shape[2]
     k, v = _update(cache, layer, k, v)
-    return k[:, :, :tokens], v[:, :, :tokens]
+    return (k, v) if tokens >= k.shape[2] else (k[:, :, :tokens], v[:, :, :tokens])
 
 
 class Rider:
     """Stands in for the cache in a host's own attention, and stores the new tokens' `columns` with their values.
 
-    After that `columns` also has the `behind` tokens before them, and `slots` has the place of each among the keys.
+    After that `columns` also has the `behind` tokens before them.
     """
 
     def __init__(self, cache: Any, columns: Tensor, behind: int) -> None:
@@ -56,14 +56,21 @@ class Rider:
     def update(self, k: Tensor, v: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         (heads, tokens, width), rank = v.shape[1:], self.columns.shape[2]
         spare = -rank % (8 * heads)  # fused attention on a GPU wants its rows aligned
-        columns = F.pad(self.columns, (0, spare)).unflatten(2, (heads, -1)).transpose(1, 2)
+        columns = F.pad(self.columns, (0, spare)).view(len(v), tokens, heads, -1).transpose(1, 2)
         end = self.cache.get_seq_length(layer) + tokens
         k, wide = _update(self.cache, layer, k, torch.cat([v, columns.to(v.dtype)], 3))
-        end = end if isinstance(end, Tensor) else min(end, k.shape[2])
-        self.slots = torch.arange(-tokens - self.behind, 0, device=v.device) + end
-        recent = join_heads(wide[..., width:].index_select(2, self.slots.clamp(min=0)))
-        self.columns = recent[..., :rank].where(self.slots[:, None] >= 0, 0)
+        self.end, self.count = end if isinstance(end, Tensor) else min(end, k.shape[2]), tokens + self.behind
+        if isinstance(self.end, Tensor) or torch.compiler.is_compiling() or self.end < self.count:
+            slots = self.slots()
+            recent = join_heads(wide[..., width:].index_select(2, slots.clamp(min=0))).where(slots[:, None] >= 0, 0)
+        else:
+            recent = join_heads(wide[:, :, self.end - self.count : self.end, width:])
+        self.columns = recent[..., :rank]
         return k, wide[..., :width]
+
+    def slots(self) -> Tensor:
+        """Each column's place among the keys, which is negative before the first."""
+        return torch.arange(-self.count, 0, device=self.columns.device) + self.end
 
 
 def _update(cache: Any, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,9 +53,18 @@ class DepthwiseBranch(nn.Module):
 
     def forward(self, values: Tensor, gates: Tensor, *, grid: tuple[int, ...] | None, sees: Sees | None) -> Tensor:
         """The `gates` are those of the last tokens of `values`. A sequence needs no `grid`."""
+        decoding = gates.shape[1] == 1 and values.shape[1] == len(self.near_weight) and self.geometry.causal
+        if decoding and grid is None and sees is None:  # the values are one window, and need no search
+            neighbours = values.flip(1)[:, None]
+        else:
+            neighbours = self._neighbours(values, gates.shape[1], grid or (values.shape[1],), sees)
+        sums = (neighbours * (self.near_weight * self.rank**-0.5).to(values.dtype)).sum(2)
+        return linear(torch.addcmul(sums, sums, gates), self.up.to(sums.dtype))
+
+    def _neighbours(self, values: Tensor, queries: int, grid: tuple[int, ...], sees: Sees | None) -> Tensor:
+        """(batch, queries, offsets, rank), with zeros where there is no token to see."""
         tokens, stencil = values.shape[1], self.stencil
-        grid = grid or (tokens,)
-        query = torch.arange(tokens - gates.shape[1], tokens, device=values.device)[:, None]
+        query = torch.arange(tokens - queries, tokens, device=values.device)[:, None]
         place = query - (tokens - math.prod(grid))
         offset = torch.arange(stencil.skipped, math.prod(stencil.shape), device=values.device)
         shift, own, near, stride = torch.zeros_like(offset), offset >= 0, place >= 0, 1
@@ -66,6 +75,4 @@ class DepthwiseBranch(nn.Module):
             near = near & (source >= 0) & (source < size)
         key = query - shift * near
         near = near | own if sees is None else (near | own) & sees(query, key)
-        neighbours = values.index_select(1, key.flatten()).unflatten(1, key.shape).where(near[..., None], 0)
-        sums = (neighbours * (self.near_weight * self.rank**-0.5).to(values.dtype)).sum(2)
-        return linear(torch.addcmul(sums, sums, gates), self.up.to(sums.dtype))
+        return values.index_select(1, key.flatten()).unflatten(1, key.shape).where(near[..., None], 0)

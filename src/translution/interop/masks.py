@@ -17,7 +17,7 @@ def in_order(query: Tensor, key: Tensor) -> Tensor:
 
 def by_pairs(mask: Any, rider: Any, query: Tensor, key: Tensor) -> Tensor:
     """A boolean or additive mask that broadcasts over (batch, heads, queries, keys), or flex attention's."""
-    row, slot = query - query[0], key if rider is None else rider.slots.clamp(min=0)[key]
+    row, slot = query - query[0], key if rider is None else rider.slots().clamp(min=0)[key]
     if not isinstance(mask, Tensor):
         examples = torch.arange(mask.shape[0], device=key.device)[:, None, None]
         return mask.mask_mod(examples, torch.zeros_like(examples), row, slot)

@@ -41,7 +41,7 @@ def decode(layer: Any, call: Call) -> Tensor | None:
         return None
 
     (batch, _, dim), heads, inner, width = x.shape, layer.heads, layer.inner, layer.rank * layer.heads
-    key_rows, address, rows = step.rows_of_keys(pairs.geometry.text, pairs.region)
+    key_rows, address, rows, _ = step.rows_of_keys(pairs.geometry.text, pairs.region)
     shapes = [(inner + 2 * layer.kv_inner, dim), (3 * width, dim), (inner, width), (dim, inner), (dim,)]
     if [weight.shape for weight in weights if weight.is_contiguous()] != [(rows, width, width)] * 3 + shapes:
         return None

@@ -17,12 +17,12 @@ LARGEST_BATCH = 8  # past this, the primitives' matrix products win
 
 
 @lru_cache(maxsize=8)
-def rows_of_keys(text: str, region: Region) -> tuple[Ints, int, int]:
-    """Each key's row or -1, their address, and the rows in a table. All of a model's layers ask for the same."""
+def rows_of_keys(text: str, region: Region) -> tuple[Ints, int, int, bool]:
+    """Each key's row or -1, their address, the rows in a table, and whether all attend. Every layer asks the same."""
     geometry = Geometry.parse(text)
     pairs = np.array(region.queries[:1]), np.concatenate([np.arange(*span) for span in region.keys]), region.grid
     rows = np.where(geometry.attends(*pairs), geometry.row(*pairs), -1).astype(np.int64)
-    return rows, rows.ctypes.data, geometry.rows
+    return rows, rows.ctypes.data, geometry.rows, bool((rows >= 0).all())
 
 
 def supports(problem: Problem) -> bool:
@@ -37,7 +37,7 @@ def supports(problem: Problem) -> bool:
         return False
     (batch, heads, _, head_dim), kv_heads, keys = parts[0].shape, parts[2].shape[1], pairs.region.shape[1]
     width, key_shape = tables.v.shape[1], (batch, kv_heads, keys, head_dim)
-    key_rows, _, rows = rows_of_keys(pairs.geometry.text, pairs.region)
+    _, _, rows, whole = rows_of_keys(pairs.geometry.text, pairs.region)
     return (
         batch <= LARGEST_BATCH
         and not width % heads + heads % kv_heads
@@ -46,7 +46,7 @@ def supports(problem: Problem) -> bool:
         and all(x.stride(-1) == 1 for x in parts)
         and all(table.shape == (rows, width, width) and table.is_contiguous() for table in present)
         and (pairs.mask is None or pairs.mask.shape[1] == 1)
-        and (pairs.host is None or key_rows.min() >= 0)
+        and (pairs.host is None or whole)
     )
 
 
@@ -54,7 +54,8 @@ def attend(problem: Problem) -> Attended:
     parts: list[Any] = [*problem.queries, *problem.keys, *problem.values]
     tables, pairs, q = problem.tables, problem.pairs, parts[0]
     assert tables is not None and tables.v is not None
-    (key_rows, address, rows), (batch, heads, _, head_dim) = rows_of_keys(pairs.geometry.text, pairs.region), q.shape
+    key_rows, address, rows, _ = rows_of_keys(pairs.geometry.text, pairs.region)
+    batch, heads, _, head_dim = q.shape
     width, group = tables.v.shape[2], heads // parts[2].shape[1]
     dense, per_pair = q.new_empty(batch, 1, heads * head_dim), q.new_empty(batch, 1, width)
     sizes = batch, heads, group, len(key_rows), head_dim, width // heads, rows, torch.get_num_threads()
