@@ -37,12 +37,16 @@ INLINE void prefetch(const float* from, Index count) {
 }
 
 // Threads take a share of the keys each, so that each table row is read once, and meet for the softmax.
+// Under clip or log sharing the oldest keys all have one row. Its K matrix is moved to each head's query, and its V
+// matrix is applied to each head's sum, so those keys are never projected.
 inline void run_step(const StepCall& c) {
-  constexpr Index kKeysWorthAThread = 64, kKeysAhead = 4;
+  constexpr Index kKeysWorthAThread = 64, kKeysAhead = 4, kFewestFar = 4;
   const Index width = c.heads * c.rank, inner = c.heads * c.head_dim, padded = round_up(c.keys, kLanes<float>);
   const Index parts = std::clamp<Index>(c.batch * c.keys / kKeysWorthAThread, 1, c.threads);
-  const Index stride = round_up(2 * width + c.batch * (inner + width), 64);
-  std::vector<float> scores(c.batch * c.heads * padded, kBlocked), scratch(parts * stride);
+  const Index alike = std::find_if(c.key_rows, c.key_rows + c.keys, [&](Index row) { return row != c.key_rows[0]; }) - c.key_rows;
+  const Index far = alike >= kFewestFar && c.key_rows[0] >= 0 ? alike : 0, far_width = far ? c.heads * width : 0;
+  const Index sum_width = inner + width + far_width, stride = round_up(2 * width + c.batch * sum_width, 64);
+  std::vector<float> scores(c.batch * c.heads * padded, kBlocked), scratch(parts * stride), moved(c.batch * far_width);
 
   // A step reads every matrix once, from main memory, and the processor's buffer prefetching stops at each page.
   auto each_pair = [&](std::initializer_list<const float*> tables, const View& dense, auto visit) {
@@ -65,27 +69,42 @@ inline void run_step(const StepCall& c) {
     return to;
   };
 
-  each_pair({c.q_table, c.k_table}, c.k, [&](Index b, Index j, float* buffer) {
-    const float* q = project(c.narrow_q.line(b, 0, 0), c.q_table, j, buffer);
-    const float* k = project(c.narrow_k.line(b, 0, j), c.k_table, j, buffer + width);
+  const Index far_scores = c.k_table ? far : 0;
+  for (Index b = 0; b < c.batch && far_scores; ++b) {
+    const float* q = project(c.narrow_q.line(b, 0, 0), c.q_table, 0, scratch.data());
     for (Index h = 0; h < c.heads; ++h) {
-      const float both = dot(q + h * c.rank, k + h * c.rank, c.rank) + dot(c.q.line(b, h, 0), c.k.line(b, h / c.group, j), c.head_dim);
-      scores[(b * c.heads + h) * padded + j] = both * float(c.scale);
+      const float* columns = c.k_table + c.key_rows[0] * width * width + h * c.rank;
+      for (Index i = 0; i < width; ++i) moved[b * far_width + h * width + i] = dot(q + h * c.rank, columns + i * width, c.rank);
+    }
+  }
+  each_pair({c.q_table, c.k_table}, c.k, [&](Index b, Index j, float* buffer) {
+    const bool is_far = j < far_scores;
+    const float* q = is_far ? moved.data() + b * far_width : project(c.narrow_q.line(b, 0, 0), c.q_table, j, buffer);
+    const float* k = project(c.narrow_k.line(b, 0, j), is_far ? nullptr : c.k_table, j, buffer + width);
+    for (Index h = 0; h < c.heads; ++h) {
+      const float narrow = is_far ? dot(q + h * width, k, width) : dot(q + h * c.rank, k + h * c.rank, c.rank);
+      const float dense = dot(c.q.line(b, h, 0), c.k.line(b, h / c.group, j), c.head_dim);
+      scores[(b * c.heads + h) * padded + j] = (narrow + dense) * float(c.scale);
     }
   });
   for (Index i = 0; i < c.batch * c.heads; ++i) softmax_in_place(scores.data() + i * padded, c.keys);
   each_pair({c.v_table}, c.v, [&](Index b, Index j, float* buffer) {
-    const float* v = project(c.narrow_v.line(b, 0, j), c.v_table, j, buffer);
-    float* sums = buffer + 2 * width + b * (inner + width);
+    const float* v = project(c.narrow_v.line(b, 0, j), j < far ? nullptr : c.v_table, j, buffer);
+    float* sums = buffer + 2 * width + b * sum_width;
     for (Index h = 0; h < c.heads; ++h) {
       const float weight = scores[(b * c.heads + h) * padded + j];
       add_scaled(sums + h * c.head_dim, weight, c.v.line(b, h / c.group, j), c.head_dim);
-      add_scaled(sums + inner + h * c.rank, weight, v + h * c.rank, c.rank);
+      if (j < far) add_scaled(sums + inner + width + h * width, weight, v, width);
+      else add_scaled(sums + inner + h * c.rank, weight, v + h * c.rank, c.rank);
     }
   });
   for (Index b = 0; b < c.batch; ++b) {
-    float* sums = scratch.data() + 2 * width + b * (inner + width);
-    for (Index part = 1; part < parts; ++part) add_scaled(sums, 1, sums + part * stride, inner + width);
+    float* sums = scratch.data() + 2 * width + b * sum_width;
+    for (Index part = 1; part < parts; ++part) add_scaled(sums, 1, sums + part * stride, sum_width);
+    for (Index h = 0; h < c.heads && far; ++h) {
+      const float* columns = c.v_table + c.key_rows[0] * width * width + h * c.rank;
+      for (Index i = 0; i < width; ++i) add_scaled(sums + inner + h * c.rank, sums[inner + width + h * width + i], columns + i * width, c.rank);
+    }
     std::copy_n(sums, inner, c.out.line(b, 0, 0));
     std::copy_n(sums + inner, width, c.narrow_out.line(b, 0, 0));
   }

@@ -8,8 +8,11 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from translution import AlphaTranslution
+from translution.geometry import Geometry, Pairs, Region
 from translution.mixers import alpha_step
 from translution.mixers.cache import Cache
+from translution.ops.definition import Operand, Tables
+from translution.ops.operator import relative_attention
 
 
 @torch.no_grad()
@@ -37,6 +40,29 @@ def test_it_equals_one_pass(instruction_set, threads, dim, head_dim, kv_heads, r
     threads(3)
     layer = AlphaTranslution(dim, 4, 12, head_dim=head_dim, kv_heads=kv_heads, rank=rank, causal=True, **options)
     assert steps_in_the_kernel(layer, torch.randn(batch, 12, dim)) >= 6
+
+
+@settings(max_examples=40)
+@given(
+    keys=st.sampled_from([5, 6, 200]),
+    rank=st.sampled_from([1, 5, 16]),
+    sharing=st.sampled_from(["clip", "log"]),
+    relative=st.sampled_from(["qkv", "qv", "kv"]),
+    hidden=st.sampled_from([0, 0.5]),
+)
+def test_far_keys_that_share_a_row(instruction_set, threads, keys, rank, sharing, relative, hidden):
+    threads(3)
+    geometry, width = Geometry.create(32, causal=True, sharing=sharing, radius=2), 4 * rank
+    shapes = (4, 1), (2, keys), (2, keys)
+    operands = [Operand(torch.randn(3, heads, tokens, 7), torch.randn(3, tokens, width)) for heads, tokens in shapes]
+    tables = Tables(4, *[torch.randn(geometry.rows, width, width) / width if x in relative else None for x in "qkv"])
+    mask = (torch.rand(3, 1, 1, keys) >= hidden) | (torch.arange(keys) == keys - 1)
+    pairs = Pairs(geometry, Region((keys,), (keys - 1, keys), ((0, keys),)), mask)
+    with torch.no_grad():
+        found = relative_attention(*operands, tables, pairs, scale=0.5)
+        expected = relative_attention(*operands, tables, pairs, scale=0.5, backend="reference")
+    assert found.path == "decoding step"
+    torch.testing.assert_close(found[:2], expected[:2], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def describe(model: Any) -> Host | None:
         length = getattr(config, "max_source_positions", None) or config.max_position_embeddings
         causal = getattr(config, "is_causal", None)
         shape = {"grid": (length,), "causal": getattr(attentions[0], "is_causal", True) if causal is None else causal}
-    refusal = implementation_refusal(config)
+    refusal = implementation_refusal(config._attn_implementation)
     if family.name == "gemma2" and config.attn_logit_softcapping is not None:
         refusal = 'α\'s branch cannot join attention with attn_logit_softcapping; convert(model, "depthwise") can'
     outside = [part for part in model.children() if model is not model.base_model and part is not model.base_model]

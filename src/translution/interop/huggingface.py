@@ -21,12 +21,12 @@ from translution.interop.host import Converted
 _GRID = "translution_grid"
 
 
-def implementation_refusal(config: Any) -> str:
+def implementation_refusal(name: str) -> str:
     """The others give their layers no tensor mask, or pack the batch into one row."""
-    if config._attn_implementation in ("sdpa", "eager"):
+    if name in ("sdpa", "eager"):
         return ""
     return (
-        f"α's branch needs attn_implementation 'sdpa' or 'eager', got {config._attn_implementation!r}: "
+        f"α's branch needs attn_implementation 'sdpa' or 'eager', got {name!r}: "
         "call model.set_attn_implementation('sdpa'), or take the depthwise branch"
     )
 
@@ -59,10 +59,10 @@ class _Layer(Converted):
             )
         if isinstance(self.translution, DepthwiseBranch):
             return self._add_branch(x, grid, store, causal, keywords)
-        if refusal := implementation_refusal(self.config):
+        if refusal := implementation_refusal(name := self.config._attn_implementation):
             raise ValueError(refusal)
         config = _Overlay(self.config, _attn_implementation="translution")
-        return self.plain.forward(_Overlay(self, config=config, call=(x, grid, store, causal)), **keywords)
+        return self.plain.forward(_Overlay(self, config=config, call=(x, grid, store, causal, name)), **keywords)
 
     def _add_branch(self: Any, x: Tensor, grid: Any, store: Any, causal: bool, keywords: dict[str, Any]) -> Any:
         branch = self.translution
@@ -115,7 +115,7 @@ class _Overlay:
 def _attend(
     overlay: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scaling: float, dropout: float, **_: Any
 ) -> tuple[Tensor, Tensor | None]:
-    layer, (x, grid, store, causal) = overlay.under, overlay.call
+    layer, (x, grid, store, causal, implementation) = overlay.under, overlay.call
     order = newest_last(layer, store, x.shape[1], mask)
     mixed, weights = layer.translution(
         *(x, q, k, v),
@@ -125,7 +125,7 @@ def _attend(
         dropout_p=dropout,
         grid=grid,
         remember=None if store is None else partial(remember, store, layer.layer_idx, order),
-        need_weights=layer.config._attn_implementation == "eager",  # as in the host, only eager returns them
+        need_weights=implementation == "eager",  # as in the host, only eager returns them
     )
     weights = weights if weights is None or order is None else weights[..., order.argsort()]
     return mixed.unflatten(2, (q.shape[1], -1)), weights
