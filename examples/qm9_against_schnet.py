@@ -21,7 +21,7 @@ from torch_geometric.nn import SchNet
 from translution import create_model
 from translution.data.loading import open_data
 from translution.data.options import DataOptions
-from translution.data.split import Split
+from translution.data.split import LabelledSplit
 from translution.points.neighbours import find_pairs
 
 CUTOFF, BATCH_SIZE, HELD_OUT, WARM_UP = 5.0, 32, 1000, 0.05
@@ -46,14 +46,14 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def error(model: nn.Module, split: Split, rows: Tensor) -> Tensor:
+def error(model: nn.Module, split: LabelledSplit, rows: Tensor) -> Tensor:
     points, targets = split.examples(rows.tolist())
     present = points.present
     elements = points.features[present] + 1  # SchNet keeps 0 for padding
     return (model(elements, points.positions[present].float(), present.nonzero()[:, 0]) - targets).abs()
 
 
-def train(name: str, split: Split, rows: Tensor, lr: float, seconds: float, seed: int) -> tuple[nn.Module, int]:
+def train(name: str, split: LabelledSplit, rows: Tensor, lr: float, seconds: float, seed: int) -> tuple[nn.Module, int]:
     """Linear warm-up and cosine decay, by the share of the time that is spent."""
     torch.manual_seed(seed)
     model, order = MODELS[name](), torch.Generator().manual_seed(seed)
