@@ -81,6 +81,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # the tails of SchNet's Gaussians would slow its products on Intel processors
     data = open_data(options.data, DataOptions(label_column="U0_atomization"))
     training, test, in_mev = data.splits["train"], data.splits["val"], 1000 * data.description.task.target_std[0]
     rows = torch.arange(len(training))
