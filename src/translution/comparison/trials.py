@@ -62,7 +62,7 @@ def run_trials(
         log = read_log(out / folder)
         progress = [[row["step"], round(row["seconds"], 2), row[setup.metric]] for row in log if row["split"] == "val"]
         thinned = progress[:: -1 - len(progress) // CURVE_POINTS][::-1]
-        run = {"seed": seed, "folder": folder, **times, "val": metrics, "progress": thinned}
+        run: dict[str, Any] = {"seed": seed, "folder": folder, **times, "val": metrics, "progress": thinned}
         scores = _final_scores(out / folder, setup, world)
         for name in {"val", *scores} if "perplexity" in metrics else ():
             (run | scores)[name]["baseline"] = _unigram_perplexity(setup.data.splits[name])
