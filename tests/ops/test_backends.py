@@ -245,7 +245,7 @@ def test_training_follows_the_reference(kind):
 
 def test_without_kernels_auto_warns_once_and_native_raises(monkeypatch):
     monkeypatch.setattr(native, "unsupported", lambda device, dtype: "no compiler here")
-    dispatch._warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
     layer, x = Translution(4, 2, 3), torch.randn(2, 3, 4)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

@@ -1,8 +1,8 @@
 """Compiles what a step would launch, for a chip that is not here, and prints one line of JSON for each build.
 
 Usage: compile_ahead.py CAPABILITY CASE..., where a case is DTYPE,WIDTH,HEADS,BATCH,TILES. DTYPE may be tf32. TILES is
-"every" for each tile of each kernel, or "first" for a whole step with the first tiles. It replaces Triton's driver, so
-it needs a process of its own.
+"every" for each tile of each kernel, "first" for a whole step with the first tiles, or "window" for the depthwise
+layer's kernels. It replaces Triton's driver, so it needs a process of its own.
 """
 
 import json
@@ -16,9 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from translution.geometry import Geometry, plan_pairs
+from translution.geometry import Geometry, Neighbours, Stencil, plan_pairs
 from translution.ops import triton as backend
-from translution.ops.triton import launch, tiles, tuning
+from translution.ops.triton import launch, tiles, tuning, window
 from translution.ops.triton.schedule import KEYS, QUERIES
 
 
@@ -55,6 +55,7 @@ def build(case, kernel, programs, *arguments, **options):
         "shared": compiled.metadata.shared,
         **resources(compiled.asm["cubin"]),
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\S*\.f32\.(\w+)\.\2", ptx))),
+        "narrow_stores": len(re.findall(r"st\.global\.b16", ptx)),
         "atomics": bool(re.search(r"\s(atom|red)\.", ptx)),
     }
     print(json.dumps(facts))
@@ -67,6 +68,15 @@ def compile_case(dtype, width, heads, batch, which):
     plan = plan_pairs(geometry, geometry.all_pairs((14, 14)))
     x = torch.empty(batch, 197, width, dtype=dtype, device="meta")
     weights, table = x.new_empty(batch, heads, 197, 197), torch.empty(geometry.rows, width, width, device="meta")
+    if which == "window":
+        near = Neighbours(Stencil.of_radius(geometry, 1, 1), (14, 14), (0, 197))
+        wide, weight, rope = x.repeat(1, 1, 4), table.new_empty(9, width), (width // heads, 0)
+        parts = window.forward(wide, weight.repeat(1, 4), near, (width,) * 4, rope)
+        window.backward(parts, wide, weight.repeat(1, 4), near, rope)
+        window.backward(
+            window.forward(x.float(), weight, near, (width,), base=x, gate=x), x.float(), weight, near, gate=x
+        )
+        return
     if which == "first":
         backend.scores_forward(plan, x, x, table, table, heads)
         backend.scores_backward(plan, weights, x, x, table, table)
@@ -91,5 +101,5 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentChip(int(sys.argv[1])))
     torch.use_deterministic_algorithms(True)  # nothing runs, so nothing can be timed
     for case in sys.argv[2:]:
-        launch.launch = partial(build, case)
+        launch.launch = window.launch = partial(build, case)
         compile_case(*case.split(","))

@@ -7,8 +7,8 @@ import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-# Triton reads TRITON_INTERPRET once, on import. Without a GPU, test_interpreter.py runs this file in a new process.
-collect_ignore = [] if INTERPRETED or torch.cuda.is_available() else ["test_kernels.py"]
+# Triton reads TRITON_INTERPRET once, on import. Without a GPU, test_interpreter.py runs these files in a new process.
+collect_ignore = [] if INTERPRETED or torch.cuda.is_available() else ["test_kernels.py", "test_windows.py"]
 
 
 @pytest.fixture(scope="session")
@@ -37,3 +37,15 @@ def device():
         patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         patch.setattr(interpreter, "_patch_lang", patch_once)
         yield torch.device("cpu")
+
+
+@pytest.fixture
+def hostile_memory(monkeypatch):
+    """Fills new tensors with NaN, so that an element that no kernel writes shows."""
+    for home, name in [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]:
+        make = getattr(home, name)
+        monkeypatch.setattr(home, name, lambda *args, _make=make, **options: _spoil(_make(*args, **options)))
+
+
+def _spoil(x):
+    return x.detach().fill_(torch.nan) if x.is_floating_point() else x

@@ -60,3 +60,11 @@ def test_a_whole_step(capability, case):
         assert build["shared"] <= SHARED_MEMORY[capability], build
         if case == "192,3,64" and build["kernel"] in tiles.KERNELS:
             assert build["tensor_cores"] == [["wgmma.mma_async", "bf16"]] and not build["stack"], build
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_the_window_kernels(capability):
+    builds = compile_ahead(capability, ["bfloat16,192,3,64,window", "float32,21,3,5,window"])
+    assert {build["kernel"] for build in builds} == {"window_sums", "window_gradients"}
+    for build in builds:
+        assert not build["stack"] and not build["atomics"] and not build["narrow_stores"], build

@@ -176,7 +176,7 @@ class TestFallback:
         for name in FUNCTIONS:
             monkeypatch.setattr(kernels, name, getattr(portable, name))
         dispatch._first_use.cache_clear()
-        dispatch._warn_once.cache_clear()
+        dispatch.warn_once.cache_clear()
         yield
         dispatch._first_use.cache_clear()
 

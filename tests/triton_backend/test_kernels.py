@@ -22,25 +22,13 @@ from translution.ops import triton as kernels
 from translution.ops.triton import schedule, tiles, tuning
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+pytestmark = [pytest.mark.usefixtures("hostile_memory"), *[pytest.mark.gpu] * (not INTERPRETED)]
 on_gpu = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
 slow = pytest.mark.slow if INTERPRETED else lambda test: test
 slow_marks = [pytest.mark.slow] * INTERPRETED
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 HALVES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]
-
-
-@pytest.fixture(autouse=True)
-def hostile_memory(monkeypatch):
-    """Fills new tensors with NaN, so that an element that no kernel writes shows."""
-    for home, name in [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]:
-        make = getattr(home, name)
-        monkeypatch.setattr(home, name, lambda *args, _make=make, **options: _spoil(_make(*args, **options)))
-
-
-def _spoil(x):
-    return x.detach().fill_(torch.nan) if x.is_floating_point() else x
 
 
 @pytest.fixture
@@ -320,7 +308,19 @@ def test_the_benchmark_at_tiny_sizes(device, no_first_use_check, monkeypatch, tm
 
     full, alpha = (Case(mixer, (2,), 2, causal=True, dim=8, heads=2) for mixer in ("translution", "alpha"))
     vit = targets.Vit("vit-a", 2, {"image_size": 2, "patch_size": 2, "classes": 2, "dim": 8, "depth": 2, "heads": 2})
-    setup = targets.Setup(device, torch.float16, full, alpha, full, vit, vit, vit, curve_steps=2, seconds=0)
+    setup = targets.Setup(
+        device,
+        torch.float16,
+        full,
+        alpha,
+        full,
+        (full._replace(mixer="depthwise"),),
+        vit,
+        vit,
+        vit,
+        curve_steps=2,
+        seconds=0,
+    )
     trials = sweep.trials(setup)
     monkeypatch.setattr(sweep, "trials", lambda setup: trials[:1])
     monkeypatch.setattr(

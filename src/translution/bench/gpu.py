@@ -1,4 +1,4 @@
-"""`make gpu`: the GPU tests, the five targets and a sweep of the tiles, in one run that writes its figures to a file.
+"""`make gpu`: the GPU tests, the targets and a sweep of the tiles, in one run that writes its figures to a file.
 
 It uses argparse rather than the command line's parser, so that it runs from a bare checkout with few packages.
 """

@@ -14,7 +14,7 @@ from translution.geometry import plan_pairs, query_blocks
 from translution.mixers.dot_product import DotProductMixer
 from translution.mixers.registry import build_mixer, resolve_mixers
 from translution.mixers.translution_base import TranslutionBase
-from translution.ops import dispatch, fused
+from translution.ops import dispatch, window
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 CHECKED_QUERIES = 16
@@ -43,8 +43,8 @@ def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManage
 def check(layer: Layer, x: Tensor, dtype: torch.dtype) -> float:
     """The largest relative error in the output and in any gradient. It raises if that is past the tolerance.
 
-    The layer runs on the whole input. The reference is too dear for that, so the loss covers only the last queries of
-    the first and the last sample.
+    The layer runs on the whole input. The reference is too expensive for that, so the loss covers only the last
+    queries of the first and the last sample.
     """
     samples, tokens = sorted({0, len(x) - 1}), x.shape[1]
     start = max(tokens - (CHECKED_QUERIES if tokens < 1024 else 2), 0)
@@ -102,7 +102,9 @@ def _backend_used(layer: Layer, x: Tensor, dtype: torch.dtype) -> str:
         return "reference"
     if isinstance(layer, TranslutionBase):
         return dispatch.resolve(layer.backend, x.device, dtype)
-    return "native" if fused.can_run(layer.backend, x.to(dtype)) else "torch"
+    if window.choose_kernel(layer.backend, layer.stencil, x.to(dtype)) is None:
+        return "torch"
+    return "native" if x.is_cpu else "triton"
 
 
 def run_case(

@@ -1,4 +1,4 @@
-"""The five targets that the Triton kernels have on an H100. Each gives its figures, and whether they meet it."""
+"""The targets that the Triton kernels have on an H100. Each gives its figures, and whether they meet it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +29,7 @@ class Setup(NamedTuple):
     full: Case
     alpha: Case
     wide: Case  # the large model's layer, for the sweep
+    depthwise: tuple[Case, ...]
     small_model: Vit
     large_model: Vit
     curve_model: Vit
@@ -42,6 +43,12 @@ H100 = Setup(
     full=image("translution", 14, 14, 64),
     alpha=image("alpha", 14, 14, 256),
     wide=image("translution", 14, 14, 64, dim=384, heads=6),
+    depthwise=(
+        image("depthwise", 14, 14, 256, dim=768, heads=12),
+        Case("depthwise", (1024,), 32, causal=True, dim=768, heads=12),
+        Case("depthwise", (8192,), 4, causal=True, dim=768, heads=12),
+        image("depthwise", 14, 14, 256),
+    ),
     small_model=Vit("vit-a", 256, {"image_size": 224, "patch_size": 16}),
     large_model=Vit("vit-c", 64, {"image_size": 224, "patch_size": 16}),
     curve_model=Vit("vit-a", 64, {"image_size": 84, "patch_size": 12, "channels": 1, "classes": 10, "depth": 2}),
@@ -63,6 +70,17 @@ def full_layer(setup: Setup) -> Figures:
 def alpha_layer(setup: Setup) -> Figures:
     figures = _layer(setup, setup.alpha)
     return {"met": figures["times_attention"] <= 3, **figures}
+
+
+def depthwise_layer(setup: Setup) -> Figures:
+    """The rows include its two rivals, which run on the same kernels."""
+    rows = [
+        _layer(setup._replace(seconds=setup.seconds / 4), case._replace(mixer=mixer))
+        for case in setup.depthwise
+        for mixer in (case.mixer, f"attention:position=rope,taps={3 + case.causal}", "attention:position=rope")
+    ]
+    ratios = {row["input"]: row["times_attention"] for row in rows[::3]}
+    return {"met": max(ratios.values()) <= 1.4, "times_attention": ratios, "rows": rows}
 
 
 class _Trainer:
@@ -121,6 +139,7 @@ def loss_curves(setup: Setup) -> Figures:
 TARGETS: dict[str, Callable[[Setup], Figures]] = {
     "full layer at 25% of matmul": full_layer,
     "alpha layer within 3 times attention": alpha_layer,
+    "depthwise layer within 1.4 times attention": depthwise_layer,
     "small model under 24 GB": lambda setup: _training_step(setup, setup.small_model, 24e9),
     "large model fits": lambda setup: _training_step(setup, setup.large_model, float("inf")),
     "training follows the portable path": loss_curves,

@@ -60,7 +60,7 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
         return chosen
     if name != "auto":
         raise RuntimeError(f"backend={name!r} cannot run: {reason}")
-    _warn_once(chosen, reason)
+    warn_once(chosen, reason)
     return "torch"
 
 
@@ -87,7 +87,7 @@ class _TritonOrPortable:
         try:
             return getattr(backend("triton"), name)(*arguments)
         except KernelError as error:
-            _warn_once("triton", _first_failure.setdefault("triton", str(error)))
+            warn_once("triton", _first_failure.setdefault("triton", str(error)))
         return getattr(backend("torch"), name)(*arguments)
 
 
@@ -95,6 +95,6 @@ _first_failure: dict[str, str] = {}  # so that other kernels failing for the sam
 
 
 @cache
-def _warn_once(name: str, reason: str) -> None:
+def warn_once(name: str, reason: str) -> None:
     message = f"translution is using its slower, portable backend, as {name!r} cannot run: {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)

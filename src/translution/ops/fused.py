@@ -1,4 +1,4 @@
-"""Runs a native kernel in place of stock PyTorch calls, wherever nothing could tell the two apart."""
+"""Runs a kernel in place of stock PyTorch calls, wherever nothing could tell the two apart."""
 
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ _CPU = torch.device("cpu")
 
 
 class Operator(Protocol):
-    """A function of tensors in three forms. The last two are the native kernel's."""
+    """A function of tensors in three forms. The last two are the kernel's."""
 
     def stock(self, *inputs: Any) -> tuple[Tensor, ...]: ...
 
@@ -23,16 +23,24 @@ class Operator(Protocol):
 
 
 def can_run(backend: str, *tensors: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> bool:
-    """Whether these are real data of one dtype for the native kernels, with nothing tracing or transforming them."""
-    if backend not in ("auto", "native") or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    """Whether these are real data of one dtype for the native kernels."""
+    if backend not in ("auto", "native") or not are_real(*tensors):
         return False
     dtype = tensors[0].dtype
-    if dtype not in dtypes or _is_transformed():
-        return False
     for x in tensors:
-        if type(x) not in _PLAIN or x.dtype != dtype or not x.is_cpu or not x.numel():
+        if x.dtype != dtype or not x.is_cpu:
             return False
-    return native.unsupported(_CPU, dtype) is None
+    return dtype in dtypes and native.unsupported(_CPU, dtype) is None
+
+
+def are_real(*tensors: Tensor) -> bool:
+    """Whether these hold data, with nothing tracing or transforming them."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed():
+        return False
+    for x in tensors:  # noqa: SIM110 - a generator costs more than this loop, at every step of decoding
+        if type(x) not in _PLAIN or not x.numel():
+            return False
+    return True
 
 
 def _is_transformed() -> bool:
@@ -52,7 +60,7 @@ def check_available(backend: str, x: Tensor) -> None:
 
 
 def run_kernel(operator: Operator, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-    """Ask `can_run` first."""
+    """For tensors that `are_real`."""
     return _Kernel.apply(operator, *inputs) if torch.is_grad_enabled() else operator.forward(*inputs)
 
 
@@ -67,11 +75,11 @@ class _Kernel(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         differentiable = torch.is_grad_enabled()
         batched = not all(map(torch._C._has_storage, grads))
-        if not differentiable and not batched and can_run("native", *grads, dtypes=(grads[0].dtype,)):
+        if not differentiable and not batched and are_real(*grads):
             return None, *ctx.operator.backward(grads, *ctx.saved_tensors)
         # Second derivatives and batched gradients go through the stock calls. Fresh views keep apart inputs that were
         # computed from each other.
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
             inputs = [None if x is None else x.view_as(x).requires_grad_() for x in ctx.saved_tensors]
             present = [x for x in inputs if x is not None]
             found = iter(torch.autograd.grad(ctx.operator.stock(*inputs), present, grads, create_graph=differentiable))

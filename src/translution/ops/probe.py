@@ -1,9 +1,11 @@
 """A small problem on which one backend must agree with another."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from translution.geometry import Geometry, plan_pairs
 from translution.ops.errors import KernelError
@@ -38,8 +40,30 @@ def disagreement(tested: Any, trusted: Any, device: torch.device, dtype: torch.d
         except KernelError as error:
             return str(error)
         expected = results(trusted, *(x.float() for x in inputs))
+    return _first_difference(_NAMES, found, expected, dtype)
+
+
+def operator_disagreement(operator: Any, device: torch.device, *shapes: tuple[int, ...]) -> str | None:
+    """What a `fused.Operator`'s kernel gets wrong on float32 inputs of these shapes, or None."""
+    generator = torch.Generator().manual_seed(0)
+    unhooked = saved_tensors_hooks(Tensor.detach, lambda x: x)  # or a checkpoint would count these as its own
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), unhooked:
+        inputs = [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+        outputs = operator.stock(*(x.requires_grad_() for x in inputs))
+        expected = [x.detach().to(device) for x in (*outputs, *torch.autograd.grad(outputs, inputs, outputs))]
+        inputs, grads = [x.detach().to(device) for x in inputs], expected[: len(outputs)]
+        try:
+            found = [*operator.forward(*inputs), *operator.backward(grads, *inputs)]
+        except KernelError as error:
+            return str(error)
+    return _first_difference(["result"] * len(outputs) + ["gradient"] * len(inputs), found, expected, torch.float32)
+
+
+def _first_difference(
+    names: Sequence[str], found: list[Tensor], expected: list[Tensor], dtype: torch.dtype
+) -> str | None:
     errors = torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)])
-    for name, off in zip(_NAMES, errors.tolist(), strict=True):
+    for name, off in zip(names, errors.tolist(), strict=True):
         if not off <= TOLERANCE[dtype]:
             return f"in {dtype}, its {name} differed from the portable backend's by {off:.1e} of the largest entry"
     return None

@@ -2,25 +2,28 @@
 
     window_sum(x, weight)_i = Σ_δ x_{i−δ} ⊙ weight[δ]
 
-Tensors are (batch, tokens, channels). On a CPU each function here is one native call; elsewhere it is stock PyTorch.
+Tensors are (batch, tokens, channels). Each function is one native or Triton kernel, or else stock PyTorch.
 """
 
 import math
-from typing import NamedTuple
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from translution.geometry import Neighbours
+from translution.geometry import Neighbours, Stencil
 from translution.geometry.stencil import MAX_AXES
-from translution.ops import rope, window_kernel
+from translution.ops import dispatch, probe, rope, triton, window_kernel
 from translution.ops.definition import join_heads, split_heads
-from translution.ops.fused import can_run, run_kernel
+from translution.ops.fused import are_real, can_run, run_kernel
 from translution.ops.history import History
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
 _KERNEL_DTYPES = (torch.float32, torch.float64)
+_MOST_TRITON_TAPS = 64  # past this, the partial sums of the weight's gradient would outgrow the input
 
 
 def convolve_and_rotate(
@@ -37,26 +40,55 @@ def convolve_and_rotate(
     Unless `head_dim` is 0, RoPE turns the heads of the first two parts. With a `history`, `x` is the new tokens.
     """
     tensors, suits = ((x,), len(near.grid) <= MAX_AXES) if weight is None else ((x, weight), near.pairs is None)
-    fused, seen = suits and can_run(backend, *tensors, dtypes=_KERNEL_DTYPES), near.grid[0]
+    kernel, seen = choose_kernel(backend, near.stencil, *tensors) if suits else None, near.grid[0]
     if history is not None:
-        if fused and _is_step(x, near):
+        if kernel is window_kernel and _is_step(x, near):
             return history.step(x, weight, near, widths, head_dim)
         x, near = history.before(x, near)
-    operator = _Convolve(near, widths, head_dim, seen - near.grid[0], backend)
-    return run_kernel(operator, x, weight) if fused else operator.stock(x, weight)
+    operator = _Convolve(near, widths, head_dim, seen - near.grid[0], backend, kernel)
+    return run_kernel(operator, x, weight) if kernel else operator.stock(x, weight)
 
 
 def add_gated_sum(
     base: Tensor, gate: Tensor, x: Tensor, weight: Tensor, near: Neighbours, history: History | None, backend: str
 ) -> Tensor:
     """`base + gate ⊙ window_sum(x, weight)`. `base` and `gate` cover the output tokens only."""
-    fused = near.pairs is None and can_run(backend, base, gate, x, weight, dtypes=_KERNEL_DTYPES)
+    kernel = choose_kernel(backend, near.stencil, x, weight, base, gate) if near.pairs is None else None
     if history is not None:
-        if fused and _is_step(x, near):
+        if kernel is window_kernel and _is_step(x, near):
             return history.step(x, weight, near, (x.shape[2],), 0, base, gate)[0]
         x, near = history.before(x, near)
-    operator = _Gate(near, backend)
-    return (run_kernel(operator, base, gate, x, weight) if fused else operator.stock(base, gate, x, weight))[0]
+    operator = _Gate(near, backend, kernel)
+    return (run_kernel(operator, base, gate, x, weight) if kernel else operator.stock(base, gate, x, weight))[0]
+
+
+def choose_kernel(backend: str, stencil: Stencil, *tensors: Tensor) -> Any:
+    """The module whose `forward` and `backward` take these tensors, or None."""
+    if can_run(backend, *tensors, dtypes=_KERNEL_DTYPES):
+        return window_kernel
+    x = tensors[0]
+    if not (backend == "triton" or (backend == "auto" and x.is_cuda)) or not are_real(*tensors):
+        return None
+    if math.prod(stencil.shape) > _MOST_TRITON_TAPS or x.shape[0] * x.shape[1] >= 2**30:
+        return None
+    usable = all(each.dtype in triton.DTYPES and each.device == x.device for each in tensors)
+    return _checked_triton(x.device) if usable else None
+
+
+@cache
+def _checked_triton(device: torch.device) -> Any:
+    """Triton's kernels, if they build on this device and agree there with stock PyTorch."""
+    if (reason := triton.unsupported(device, torch.float32)) is None:
+        kernel = import_module("translution.ops.triton.window")
+        near = Neighbours(Stencil((1, 1), (1, 1), False, True), (3, 4), (0, 13))
+        reason = probe.operator_disagreement(
+            _Convolve(near, (16, 16), 16, 0, "torch", kernel), device, (2, 13, 32), (9, 32)
+        )
+        if reason is None:
+            return kernel
+    if device.type == "cuda":
+        dispatch.warn_once("triton", reason)
+    return None
 
 
 def _is_step(x: Tensor, near: Neighbours) -> bool:
@@ -108,6 +140,7 @@ class _Convolve(NamedTuple):
     head_dim: int
     position: int
     backend: str
+    kernel: Any
 
     def stock(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         x, weight = inputs
@@ -123,16 +156,17 @@ class _Convolve(NamedTuple):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, weight = inputs
-        return window_kernel.forward(x, weight, self.near, self.widths, (self.head_dim, self.position))
+        return self.kernel.forward(x, weight, self.near, self.widths, (self.head_dim, self.position))
 
     def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = inputs
-        return window_kernel.backward(grads, x, weight, self.near, (self.head_dim, self.position))[:2]
+        return self.kernel.backward(grads, x, weight, self.near, (self.head_dim, self.position))[:2]
 
 
 class _Gate(NamedTuple):
     near: Neighbours
     backend: str
+    kernel: Any
 
     def stock(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         base, gate, x, weight = inputs
@@ -140,9 +174,9 @@ class _Gate(NamedTuple):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         base, gate, x, weight = inputs
-        return window_kernel.forward(x, weight, self.near, (x.shape[2],), base=base, gate=gate)
+        return self.kernel.forward(x, weight, self.near, (x.shape[2],), base=base, gate=gate)
 
     def backward(self, grads: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         _, gate, x, weight = inputs
-        x_grad, weight_grad, gate_grad = window_kernel.backward(grads, x, weight, self.near, gate=gate)
+        x_grad, weight_grad, gate_grad = self.kernel.backward(grads, x, weight, self.near, gate=gate)
         return grads[0], gate_grad, x_grad, weight_grad
