@@ -61,6 +61,17 @@ def test_mixed_lengths(on, mixer):
 
 @everywhere
 @pytest.mark.parametrize("mixer", OURS)
+def test_a_long_padded_input_in_bfloat16(on, mixer):
+    layer, x = create_mixer(mixer, 32, 2, 64, causal=True).to(on), torch.randn(2, 600, 32, device=on)
+    mask = torch.arange(600, device=on) >= torch.tensor([[0], [70]], device=on)
+    exact = copy.deepcopy(layer).cpu().double()
+    with torch.autocast(on, torch.bfloat16):
+        actual = step(layer, x, lambda x: layer(x, mask=mask)[mask].float())
+    assert_agrees(actual, step(exact, x.cpu().double(), lambda x: exact(x, mask=mask.cpu())[mask.cpu()]), 5e-2)
+
+
+@everywhere
+@pytest.mark.parametrize("mixer", OURS)
 def test_cached_generation(on, mixer):
     model = create_model("gpt-a", mixer=mixer, dim=32, heads=2, depth=1, context=16, vocab=50, device=on)
     ids = torch.randint(50, (2, 5), device=on)
@@ -95,11 +106,14 @@ def test_a_captured_graph_outlives_the_plans(on, mixer):
 
 
 @everywhere
-def test_a_converted_model_generates_with_a_static_cache(on):
+@pytest.mark.parametrize("mixer", ["alpha", "depthwise"])
+def test_a_converted_model_generates_with_a_static_cache(on, mixer):
     """On a GPU, transformers compiles this with CUDA graphs unasked."""
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = convert(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(on).eval())
+    model = convert(
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(on).eval(), mixer
+    )
     for weight in model.parameters():
         weight.detach().normal_(std=0.3)
     ids, options = torch.randint(3, 50, (2, 5), device=on), {"max_new_tokens": 6, "min_new_tokens": 6}
