@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from models.tiny import images, vit
-from translution.models.stems import best_phase, patchify, roll_back
+from translution.models.stems import best_phase, central_phase, patchify, roll_back
 
 
 def test_a_patch_is_flattened_as_row_column_channel():
@@ -24,12 +24,13 @@ def test_only_the_linear_stem_sees_brightness():
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 3), st.integers(-20, 20)), min_size=1, max_size=3))
-def test_the_phase_follows_any_shift(axes):
+@pytest.mark.parametrize("phase", [best_phase, central_phase])
+def test_the_phase_follows_any_shift(phase, axes):
     patch, grid, shift = zip(*axes, strict=True)
     x = images(*(p * g for p, g in zip(patch, grid, strict=True)))
     moved = x.roll(shift, tuple(range(2, x.ndim)))
-    expected = (best_phase(x, patch) + torch.tensor(shift)) % torch.tensor(patch)
-    assert torch.equal(best_phase(moved, patch), expected)
+    expected = (phase(x, patch) + torch.tensor(shift)) % torch.tensor(patch)
+    assert torch.equal(phase(moved, patch), expected)
 
 
 def test_each_image_rolls_by_its_own_phase():
@@ -41,8 +42,9 @@ def test_each_image_rolls_by_its_own_phase():
 @pytest.mark.parametrize("side", [1, 2, 3, 5])
 @pytest.mark.parametrize("background", [0.0, 1.0])
 @pytest.mark.parametrize("mixer", ["alpha:rank=2,sharing=wrap", "translution:sharing=wrap,max_distance=1"])
-def test_a_symmetric_square_on_a_flat_canvas_does_not_tie(side, background, mixer):
-    model = vit(mixer, image_size=(16, 12), patch_size=4, stem="polyphase")
+@pytest.mark.parametrize("stem", ["polyphase", "polyphase-conv"])
+def test_a_symmetric_square_on_a_flat_canvas_does_not_tie(side, background, mixer, stem):
+    model = vit(mixer, image_size=(16, 12), patch_size=4, stem=stem)
     x = torch.full((2, 16, 12), background, dtype=torch.float64)
     x[:, :side, :side] = 1 - background
     logits = model(torch.stack([x.roll(shift, (1, 2)) for shift in itertools.product(range(-2, 4), repeat=2)]))
@@ -56,6 +58,15 @@ def test_the_convolutions_keep_the_invariance(size, patch):
     logits = model(torch.stack([x.roll(shift, axes) for shift in itertools.product(range(7), repeat=len(size))]))
     assert_close(logits, logits[:1].expand_as(logits))
     assert not torch.allclose(model(x.flip(1)[None]), logits[:1])
+
+
+def test_wrapping_once_equals_circular_padding():
+    stem, x = vit(image_size=(16, 12), patch_size=(4, 6), stem="polyphase-conv").stem, images(16, 12)
+    features = roll_back(x, stem.phase(x))
+    for convolution in stem.convolutions[::2]:
+        padding = [convolution.kernel_size[0] // 2] * 4
+        features = convolution(torch.nn.functional.pad(features, padding, mode="circular")).relu()
+    assert_close(stem(x), stem.norm(stem.proj(stem.patch_norm(patchify(features, (1, 3))))))
 
 
 def digits(shared, count):
@@ -77,6 +88,7 @@ def test_real_digits_keep_their_logits_under_every_phase_of_shift(shared):
     x = digits(shared, 8)
     shifts = [(row + 12 * (column % 7), column + 12 * (row % 7)) for row in range(12) for column in range(12)]
     assert largest_change(x, shifts) < 1e-4
+    assert largest_change(x, shifts[::5], stem="polyphase-conv") < 1e-4
     assert largest_change(x, shifts[:5], stem="patch") > 1e-2
     assert largest_change(x, shifts[:5], mixer="alpha:rank=2") > 1e-2
 
