@@ -1,6 +1,6 @@
 """Checks of options, with errors that name what was given and what was expected."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -31,3 +31,9 @@ def probability(name: str, value: Any) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {value}")
     return float(value)
+
+
+def some(names: Sequence[object], shown: int = 3) -> str:
+    """A list short enough for a one-line message."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + more

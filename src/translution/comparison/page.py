@@ -6,11 +6,11 @@ from collections.abc import Callable
 from html import escape
 from importlib.resources import files
 
+from translution.checks import some
 from translution.comparison.charts import Series, chart, colour, short
 from translution.comparison.results import Record, summary
 from translution.comparison.table import cells, quality_title
 from translution.comparison.verdict import verdict
-from translution.report.text import some
 from translution.tasks.metrics import METRICS
 
 _MATCHES = {"parameters": "the same number of parameters", "time": "the same training time"}
@@ -105,7 +105,7 @@ def _method(results: Record) -> list[str]:
     lines = ["A seed gives every mixer the same batches in the same order."]
     if results["split"] == "val":
         lines.append(
-            "The data has no test split. The figures are from the validation split, which also chose any rate."
+            "The data has no test split. The figures are from the validation split, which also chose any learning rate."
         )
     for entry in results["entries"]:
         options = entry["options"]
@@ -120,7 +120,7 @@ def _method(results: Record) -> list[str]:
                 f"{t['rate']:g}: {format(t['val'][metric] or 0, '.4g') if t['val'] else 'diverged'}"
                 for t in entry["search"]
             ]
-            lines.append(f"{entry['name']}, validation {metric} by rate: {', '.join(tried)}.")
+            lines.append(f"{entry['name']}, validation {metric} by learning rate: {', '.join(tried)}.")
     lines.append(
         "Speed and memory are measured before training, on whole steps of one batch. Memory is the peak for weights, "
         "gradients, the optimiser and activations."

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from translution.atomic import replacing
-from translution.report.text import some
+from translution.checks import some
 
 FORMAT = "translution-comparison"
 VERSION = 1

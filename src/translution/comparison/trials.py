@@ -1,4 +1,4 @@
-"""One entry's runs: the search for a rate, and then each seed."""
+"""One entry's runs: the search for a learning rate, and then each seed."""
 
 import hashlib
 import math
@@ -35,7 +35,7 @@ def run_trials(
 
     def train(rate: float, seed: int, steps: int) -> tuple[str, Record]:
         folder = f"{RUNS}/{_slug(record['name'])}/lr{rate}-steps{steps}-seed{seed}"
-        say(f"rate {rate:g}, seed {seed}, {steps:,} steps")
+        say(f"learning rate {rate:g}, seed {seed}, {steps:,} steps")
         forget_compiled(setup)
         options = setup.options.updated(lr=rate, seed=seed, steps=steps, epochs=None, resume=True, overwrite=False)
         if options.execution.eval_every is None:
@@ -52,7 +52,7 @@ def run_trials(
         yield
     tried = [trial for trial in record["search"] if trial["val"] is not None]
     if len(rates) > 1 and not tried:
-        raise FloatingPointError("the loss stopped being finite at every rate; try lower --rates")
+        raise FloatingPointError("the loss stopped being finite at every learning rate; try lower --rates")
     ranked = sorted(tried, key=lambda trial: (badness(trial["val"], setup.metric), trial["val"]["loss"]))
     record["rate"] = ranked[0]["rate"] if ranked else rates[0]
 

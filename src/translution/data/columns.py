@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from translution.checks import some
 from translution.data.delimited import Row
 from translution.data.files import ending
 from translution.data.header import NAMES, NUMBER, name_of
 from translution.data.options import TableOptions
 from translution.data.pictures import IMAGE_ENDINGS
-from translution.report.text import some
 from translution.tasks.choose import QUANTITIES
 from translution.tasks.labels import is_list, is_number
 

@@ -10,12 +10,12 @@ from typing import BinaryIO
 
 import numpy as np
 
+from translution.checks import some
 from translution.data.cache import cached, file_digest
 from translution.data.files import UNSPLIT, Reading, ending, listing, splits_of, walk
 from translution.data.mapped import MappedArray
 from translution.data.text import Span
 from translution.data.tokenizers import Tokenizer
-from translution.report.text import some
 
 TEXT_ENDINGS = frozenset({".txt", ".text", ".md", ".rst", ".tokens", ".raw"})
 

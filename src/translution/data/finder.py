@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from translution.checks import some
 from translution.data.files import ending, splits_of, walk
 from translution.data.pictures import IMAGE_ENDINGS
-from translution.report.text import some
 
 _TRIED = 100
 

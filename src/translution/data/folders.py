@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from translution.checks import some
 from translution.data.files import SPLIT_WORDS, UNSPLIT, Reading, ending, listing, splits_of, walk
 from translution.data.picture_files import PictureFiles
 from translution.data.pictures import IMAGE_ENDINGS
 from translution.data.sources import Source
-from translution.report.text import some
 from translution.tasks.labels import Labels
 
 _MASKS = r"(masks?|labels?|annot[a-z]*|segment[a-z]*|segs?|trimaps?|gtfine|gts?|ground.?truths?|targets?)"

@@ -13,11 +13,11 @@ from typing import IO
 
 import numpy as np
 
+from translution.checks import some
 from translution.data.cache import cached
 from translution.data.files import SPLIT_WORDS, UNSPLIT, ending
 from translution.data.mapped import MappedArray, checked_size, unpack
 from translution.data.sources import Source, array_source
-from translution.report.text import some
 
 _ROLES = {
     **dict.fromkeys(("images", "image", "imgs", "volumes", "volume", "x", "data", "inputs", "arr_0"), "images"),

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from translution.checks import some
 from translution.data.cache import remembered
 from translution.data.files import Reading
 from translution.data.pictures import DEEP, read_picture, traits
-from translution.report.text import some
 from translution.tasks.labels import Labels
 
 SCREENED_FILES = 100_000  # of each split; the rest are first opened when a batch needs them

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from translution.checks import one_of
+from translution.checks import one_of, some
 from translution.data.description import PointDescription
 from translution.data.files import require
 from translution.data.options import DataOptions
@@ -16,7 +16,6 @@ from translution.data.sequences import moments, unpadded
 from translution.data.sources import Source
 from translution.data.split import SourceSplit, spread
 from translution.data.xyz import CELL_ROWS, XyzSource
-from translution.report.text import some
 from translution.tasks.atomistic import Atomistic
 from translution.tasks.base import LabelledTask
 from translution.tasks.regression import Regression

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+from translution.checks import some
 from translution.data.corpus import TEXT_ENDINGS
 from translution.data.delimited import DELIMITED_ENDINGS
 from translution.data.files import SPLIT_WORDS, VERSION, ending, listing, splits_of, walk
@@ -12,7 +13,6 @@ from translution.data.idx import IDX_NAME, fetch_mnist
 from translution.data.pictures import IMAGE_ENDINGS
 from translution.data.tables import TABLE_ENDINGS, is_table
 from translution.data.xyz import is_xyz
-from translution.report.text import some
 
 Format = Literal["folders", "idx", "npz", "text", "bin", "table", "xyz"]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from translution.checks import some
 from translution.data.columns import Columns, NoLabelsError
 from translution.data.corpus import by_split
 from translution.data.delimited import DELIMITED_ENDINGS, Row, read_rows
@@ -18,7 +19,6 @@ from translution.data.header import lacks_row_names, name_of, named_header, unna
 from translution.data.jsonl import JSON_ENDINGS, read_records
 from translution.data.options import TableOptions
 from translution.data.picture_files import PictureFiles
-from translution.report.text import some
 from translution.tasks.base import LabelledTask
 from translution.tasks.choose import QUANTITIES, is_unlabelled, suggested_task
 from translution.tasks.labels import Labels, is_list, is_number, label_key, parts, spelling

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from translution.checks import some
 from translution.data.cache import cached, file_digest
 from translution.data.files import UNSPLIT, Reading, require, splits_of, walk
 from translution.data.mapped import MappedArray
-from translution.report.text import some
 from translution.tasks.labels import Labels, is_number, spelling
 
 MAX_ATOMS = 10**7  # in one frame

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from translution import checks
 from translution.atomic import replacing
+from translution.checks import some
 from translution.interop import host_weights
 from translution.interop.branch import AnyBranch, build_branch
 from translution.interop.conversion import Model, allocate, attach, find_host, freeze_host
 from translution.interop.host import Host
 from translution.ops import BACKENDS
-from translution.report.text import some
 
 FORMAT = "translution-adapter"
 VERSION = 2

@@ -16,12 +16,6 @@ def inert(text: str) -> str:
     return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(text))
 
 
-def some(names: Sequence[object], shown: int = 3) -> str:
-    """A list short enough for a one-line message."""
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(map(str, names[:shown])) + more
-
-
 def markdown_table(rows: Sequence[Sequence[str]], *, left: int) -> str:
     """Titles and rows, padded so that they read as well in a terminal. All but the first `left` columns align right."""
     cells = [[printable(cell).replace("|", "\\|") for cell in row] for row in rows]

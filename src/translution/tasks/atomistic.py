@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from translution.report.text import some
+from translution.checks import some
 from translution.tasks.base import Metrics
 from translution.tasks.regression import Regression
 

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from translution.report.text import some
+from translution.checks import some
 
 MAX_CLASSES = 100_000
 LIST = "[]"  # the separator of labels such as ['toxic', 'spam']

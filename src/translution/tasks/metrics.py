@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from translution.report.text import markdown_table, some
+from translution.checks import some
+from translution.report.text import markdown_table
 from translution.tasks.base import Metrics
 
 _LISTED = 30  # rows of a table by class

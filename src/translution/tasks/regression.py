@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from translution.report.text import some
+from translution.checks import some
 from translution.tasks.base import LabelledTask, Metrics
 from translution.tasks.labels import Labels
 from translution.tasks.metrics import for_each

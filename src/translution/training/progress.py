@@ -11,7 +11,8 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from translution.atomic import writing
-from translution.report.text import printable, some
+from translution.checks import some
+from translution.report.text import printable
 from translution.tasks.metrics import brief, describe
 from translution.training.folder import LOG, TENSORBOARD, rewind_log
 from translution.training.options import Execution

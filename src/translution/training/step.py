@@ -1,4 +1,4 @@
-"""One optimiser step: the gradient of a batch, the rate, and the update."""
+"""One optimiser step: the gradient of a batch, the learning rate, and the update."""
 
 import hashlib
 import math
@@ -34,7 +34,7 @@ def make_optimizer(model: Model, recipe: Recipe, device: torch.device) -> torch.
 
 
 def rate(step: int, steps: int, recipe: Recipe) -> float:
-    """The rate of the update that follows `step` finished ones: a line up to `lr`, then half a cosine."""
+    """The learning rate after `step` finished updates: linear warm-up to `lr`, then cosine decay."""
     warm = round(recipe.warmup * steps)
     if step < warm:
         return recipe.lr * (step + 1) / warm
