@@ -1,8 +1,8 @@
 """Compiles what a step would launch, for a chip that is not here, and prints one line of JSON for each build.
 
 Usage: compile_ahead.py CAPABILITY CASE..., where a case is DTYPE,WIDTH,HEADS,BATCH,TILES. DTYPE may be tf32. TILES is
-"every" for each tile of each kernel, "first" for a whole step with the first tiles, or "window" for the depthwise
-layer's kernels. It replaces Triton's driver, so it needs a process of its own.
+"every" for each tile of each kernel, "first" for a whole step with the first tiles, or "window2" for the depthwise
+layer's kernels on two axes. It replaces Triton's driver, so it needs a process of its own.
 """
 
 import json
@@ -61,6 +61,17 @@ def build(case, kernel, programs, *arguments, **options):
     print(json.dumps(facts))
 
 
+def compile_windows(x, heads, rank):
+    """The convolution with RoPE, RoPE alone, and the gated sum."""
+    grid, width = [(196,), (14, 14), (4, 7, 7)][rank - 1], x.shape[2]
+    near = Neighbours(Stencil.of_radius(Geometry.create(grid, class_token=True), 1, 1), grid, (0, 197))
+    wide, weight, rope = x.repeat(1, 1, 4), torch.empty(3**rank, 4 * width, device="meta"), (width // heads, 0)
+    for taps in (weight, None):
+        window.backward(window.forward(wide, taps, near, (width,) * 4, rope), wide, taps, near, rope)
+    inputs = x.float(), weight[:, :width], near
+    window.backward(window.forward(*inputs, (width,), base=x, gate=x), *inputs, gate=x)
+
+
 def compile_case(dtype, width, heads, batch, which):
     torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
     dtype, width, heads, batch = getattr(torch, dtype.replace("tf32", "float32")), int(width), int(heads), int(batch)
@@ -68,15 +79,8 @@ def compile_case(dtype, width, heads, batch, which):
     plan = plan_pairs(geometry, geometry.all_pairs((14, 14)))
     x = torch.empty(batch, 197, width, dtype=dtype, device="meta")
     weights, table = x.new_empty(batch, heads, 197, 197), torch.empty(geometry.rows, width, width, device="meta")
-    if which == "window":
-        near = Neighbours(Stencil.of_radius(geometry, 1, 1), (14, 14), (0, 197))
-        wide, weight, rope = x.repeat(1, 1, 4), table.new_empty(9, width), (width // heads, 0)
-        parts = window.forward(wide, weight.repeat(1, 4), near, (width,) * 4, rope)
-        window.backward(parts, wide, weight.repeat(1, 4), near, rope)
-        window.backward(
-            window.forward(x.float(), weight, near, (width,), base=x, gate=x), x.float(), weight, near, gate=x
-        )
-        return
+    if which.startswith("window"):
+        return compile_windows(x, heads, int(which[-1]))
     if which == "first":
         backend.scores_forward(plan, x, x, table, table, heads)
         backend.scores_backward(plan, weights, x, x, table, table)

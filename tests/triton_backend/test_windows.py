@@ -130,6 +130,23 @@ class TestTheCheckAtFirstUse:
         assert sum(fault in str(warning.message) for warning in seen) == (not INTERPRETED)
 
 
+@pytest.mark.parametrize("broken", ["window_sums", "window_gradients"])
+def test_a_build_that_fails_later_is_tried_once(device, launched, monkeypatch, broken):
+    def launch(kernel, *arguments, true=kernels.launch, **options):
+        true(kernel, *arguments, **options)
+        if kernel.__name__ == broken:
+            raise KernelError(f"{broken} does not build")
+
+    monkeypatch.setattr(kernels, "launch", launch)
+    monkeypatch.setattr(kernels, "_failures", {})
+    monkeypatch.setattr(dispatch, "_first_failure", {})
+    layer = DepthwiseTranslution(8, 2, 5)
+    with pytest.warns(RuntimeWarning, match="does not build"), torch.backends.cudnn.flags(allow_tf32=False):
+        for _ in range(2):
+            assert_layer_agrees(layer.cpu(), torch.randn(2, 5, 8), device)
+    assert [kernel.__name__ for kernel in launched].count(broken) == 2  # the convolution's, and the gate's
+
+
 @on_gpu
 def test_an_input_past_32_bits(device):
     if torch.cuda.mem_get_info()[0] < 30e9:

@@ -39,7 +39,7 @@ class DepthwiseTranslution(DotProductMixer):
         rope: whether Q and K get rotary positions. An odd head's last channel is not turned.
         max_distance: how far attention reaches, for all axes or for each: at least `radius`. Unset: everywhere.
         dropout: on the attention weights.
-        backend: "auto" takes the CPU kernels where they apply, and "torch" takes stock PyTorch calls.
+        backend: "auto" takes the CPU or Triton kernels where they apply, and "torch" takes stock PyTorch calls.
 
     Raises:
         ValueError: for an option or an input that does not fit. The message names it.

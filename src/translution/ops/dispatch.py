@@ -87,11 +87,15 @@ class _TritonOrPortable:
         try:
             return getattr(backend("triton"), name)(*arguments)
         except KernelError as error:
-            warn_once("triton", _first_failure.setdefault("triton", str(error)))
+            warn_of_failed_build(error)
         return getattr(backend("torch"), name)(*arguments)
 
 
 _first_failure: dict[str, str] = {}  # so that other kernels failing for the same cause give no more warnings
+
+
+def warn_of_failed_build(error: KernelError) -> None:
+    warn_once("triton", _first_failure.setdefault("triton", str(error)))
 
 
 @cache

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from translution.ops import dispatch, native
+from translution.ops.errors import KernelError
 
 _PLAIN = (Tensor, nn.Parameter)
 _CPU = torch.device("cpu")
@@ -61,7 +62,11 @@ def check_available(backend: str, x: Tensor) -> None:
 
 def run_kernel(operator: Operator, *inputs: Tensor | None) -> tuple[Tensor, ...]:
     """For tensors that `are_real`."""
-    return _Kernel.apply(operator, *inputs) if torch.is_grad_enabled() else operator.forward(*inputs)
+    try:
+        return _Kernel.apply(operator, *inputs) if torch.is_grad_enabled() else operator.forward(*inputs)
+    except KernelError as error:
+        dispatch.warn_of_failed_build(error)
+    return operator.stock(*inputs)
 
 
 class _Kernel(torch.autograd.Function):
@@ -73,14 +78,17 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        differentiable = torch.is_grad_enabled()
+        differentiable, saved = torch.is_grad_enabled(), ctx.saved_tensors
         batched = not all(map(torch._C._has_storage, grads))
         if not differentiable and not batched and are_real(*grads):
-            return None, *ctx.operator.backward(grads, *ctx.saved_tensors)
+            try:
+                return None, *ctx.operator.backward(grads, *saved)
+            except KernelError as error:
+                dispatch.warn_of_failed_build(error)
         # Second derivatives and batched gradients go through the stock calls. Fresh views keep apart inputs that were
         # computed from each other.
         with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
-            inputs = [None if x is None else x.view_as(x).requires_grad_() for x in ctx.saved_tensors]
+            inputs = [None if x is None else x.view_as(x).requires_grad_() for x in saved]
             present = [x for x in inputs if x is not None]
             found = iter(torch.autograd.grad(ctx.operator.stock(*inputs), present, grads, create_graph=differentiable))
         return None, *(None if x is None else next(found) for x in inputs)

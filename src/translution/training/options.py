@@ -41,7 +41,7 @@ class Architecture:
     """Pixels or steps a patch, such as 12 or 4x2. Unset: what gives about 64 patches."""
     stem: str | None = None
     """patch (the paper's, and the default for images), linear (keeps each patch's brightness, and is the default for
-    sequences), polyphase (follows shifts) or polyphase-conv (the same, after two convolutions)."""
+    sequences), polyphase (follows shifts) or polyphase-conv (the same, with two convolutions)."""
     positions: str | None = None
     """Learned absolute positions: auto (the default: if a mixer asks for them), learned or none."""
     norm: str | None = None

@@ -11,6 +11,7 @@ from torch import Tensor
 from translution.geometry import Neighbours, Stencil
 from translution.geometry.stencil import MAX_AXES
 from translution.ops import rope as rotary
+from translution.ops.errors import KernelError
 from translution.ops.triton import by_window
 from translution.ops.triton.launch import launch
 from translution.ops.triton.tiles import ceil_div, power_of_two
@@ -41,6 +42,9 @@ class Form:
     ahead0: int
     ahead1: int
     ahead2: int
+
+
+_failures: dict[tuple[str, Form], str] = {}  # Triton would try a failed compile again at every call
 
 
 def forward(
@@ -95,6 +99,8 @@ def _launch(
     if x.shape[2] != w.channels or (weight is not None and weight.shape != (w.taps, w.channels)):
         given = x.shape if weight is None else weight.shape
         raise ValueError(f"the window's weight and channels must have shape {(w.taps, w.channels)}, got {tuple(given)}")
+    if _failures and (kernel, w) in _failures:
+        raise KernelError(_failures[kernel, w])
     turns = None
     if head_dim > 1:
         make: Any = _turns.__wrapped__ if is_capturing(x.device) else _turns  # a graph must own what it reads
@@ -102,7 +108,11 @@ def _launch(
     tensors = [None if each is None else each.contiguous() for each in (x, weight, turns, *operands)]
     sizes = *x.shape[:2], start, stop - start, *grid, *(1,) * (MAX_AXES - len(grid))
     programs = ceil_div(lines, w.lines) * w.blocks
-    launch(getattr(by_window, kernel), programs, *tensors, parts, widths, *sizes, w, num_warps=tile[2])
+    try:
+        launch(getattr(by_window, kernel), programs, *tensors, parts, widths, *sizes, w, num_warps=tile[2])
+    except KernelError as error:
+        _failures[kernel, w] = str(error)
+        raise
 
 
 @lru_cache(maxsize=8)
