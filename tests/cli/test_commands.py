@@ -220,3 +220,19 @@ def test_the_module_is_a_program_that_survives_a_closed_pipe():
 def test_every_command_is_in_the_docs():
     page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
     assert [name for name in COMMANDS if f"`translution {name}" not in page] == []
+
+
+@pytest.mark.skipif(not torch.set_flush_denormal(False), reason="this processor cannot flush denormals")
+@pytest.mark.parametrize(("call", "left"), [("main()", 0), ("main(sys.argv[1:])", 2**18)])
+def test_training_flushes_denormals_on_every_thread_of_its_own_process(call, left):
+    program = f"""
+import sys, torch
+from translution.cli import main, train
+torch.set_num_threads(2)
+train.run = lambda options: print(int((torch.full((2**18,), 1e-30) * 1e-10).view(torch.int32).count_nonzero()))
+{call}
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program, "train", "data", "--out", "run"], capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == (f"{left}\n", "")

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status. With TRANSLUTION_DEBUG=1, errors keep their traceback."""
     args = list(sys.argv[1:] if argv is None else argv)
     try:
-        _dispatch(args)
+        _dispatch(args, owns_process=argv is None)
         sys.stdout.flush()
     except SystemExit as done:  # a command's --help
         if not isinstance(done.code, int | None):
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _dispatch(args: list[str]) -> None:
+def _dispatch(args: list[str], *, owns_process: bool) -> None:
     if not args or args[0] in ("-h", "--help"):
         print(_help())
     elif args[0] == "--version":
@@ -72,7 +72,22 @@ def _dispatch(args: list[str]) -> None:
         command = import_module(f"translution.cli.{COMMANDS[args[0]][0]}")
         own = getattr(command, "parse", None)
         _import_plugins()
-        command.run(own(args[1:]) if own else parse(command.Options, args[0], args[1:]))
+        options = own(args[1:]) if own else parse(command.Options, args[0], args[1:])
+        if owns_process and args[0] in ("train", "compare"):
+            _flush_denormals()
+        command.run(options)
+
+
+def _flush_denormals() -> None:
+    """Saturated gates and softmaxes give denormals, which can slow an Intel CPU severalfold as training goes on.
+
+    Threads inherit the setting when they start, and it cannot be taken back from them, so the library leaves it alone.
+    """
+    import numpy as np
+    import torch
+
+    np.finfo(np.float32), np.finfo(np.float64)  # NumPy would warn, if it first looked these up afterwards
+    torch.set_flush_denormal(True)
 
 
 def _import_plugins() -> None:
