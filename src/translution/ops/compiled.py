@@ -15,6 +15,7 @@ from translution.geometry import Geometry, Pairs, Region, query_blocks
 from translution.geometry.blocks import block_size
 from translution.ops import attention, dense, pairwise
 from translution.ops.definition import Attended, Operand, Problem, Tables
+from translution.ops.fused import under_compile
 from translution.ops.planning import locate, located
 from translution.ops.primitives import register
 
@@ -27,7 +28,7 @@ Index = tuple[Any, ...]
 
 
 def supports(problem: Problem) -> bool:
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting() or problem.need_weights:
+    if not under_compile() or problem.need_weights:
         return False
     return block_size(problem.pairs.reach, problem.pairs.region) is not None
 

@@ -44,6 +44,11 @@ def are_real(*tensors: Tensor) -> bool:
     return True
 
 
+def under_compile() -> bool:
+    """Whether `torch.compile` is tracing, and not an export. In torch 2.11, `is_exporting()` is true for both."""
+    return torch.compiler.is_compiling() and not getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def _is_transformed() -> bool:
     """Whether `torch.func`, a dispatch mode such as the FLOP counter, or forward-mode differentiation is at work."""
     return (

@@ -18,7 +18,7 @@ from translution.geometry import Neighbours, Stencil
 from translution.geometry.stencil import MAX_AXES
 from translution.ops import dispatch, probe, rope, triton, window_kernel
 from translution.ops.definition import join_heads, split_heads
-from translution.ops.fused import are_real, can_run, run_kernel
+from translution.ops.fused import are_real, can_run, run_kernel, under_compile
 from translution.ops.history import History
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
@@ -103,7 +103,7 @@ def window_sum(x: Tensor, weight: Tensor, near: Neighbours, backend: str) -> Ten
         return _by_definition(x, weight, near)
     sides = [side for pair in zip(stencil.behind[::-1], stencil.ahead[::-1], strict=True) for side in pair]
     padded = F.pad(x[:, first:].unflatten(1, grid), (0, 0, *sides))
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if under_compile():
         # Inductor fuses these shifts, whereas a convolution's backward pass makes it compile each length anew.
         sums = padded.new_zeros(())
         for offset, row in zip(stencil.offsets, weight, strict=True):
