@@ -83,7 +83,7 @@ def paper(results: Record) -> Lines:
 def timed(results: Record) -> Lines:
     """A comparison at equal time, with the rates that were tried and the processor time that the runs took."""
     titles, rows = cells(results)
-    kept = [titles.index(title) for title in ("mixer", quality_title(results), "seeds", "parameters", "steps")]
+    kept = [*range(titles.index("seeds") + 1), titles.index("parameters"), titles.index("steps")]
 
     def more(entry: Record) -> list[str]:
         tried = sorted(trial["rate"] for trial in entry["search"]) or [entry["rate"]]
