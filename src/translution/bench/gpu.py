@@ -26,7 +26,7 @@ from translution.bench.targets import Figures, Setup
 
 FORMAT = "translution-gpu"
 VERSION = 1
-TEST_SECONDS = 200
+TEST_SECONDS = 300
 LAST_START = 400  # seconds after which no further part of the sweep starts, so that the run ends within eight minutes
 
 
