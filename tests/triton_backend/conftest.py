@@ -49,3 +49,9 @@ def hostile_memory(monkeypatch):
 
 def _spoil(x):
     return x.detach().fill_(torch.nan) if x.is_floating_point() else x
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -26,12 +26,6 @@ gpu_only = pytest.mark.parametrize("on", [pytest.param("cuda", marks=GPU)])
 OURS = ["depthwise", "alpha:sharing=clip,radius=4", "translution:sharing=log,radius=2"]
 
 
-@pytest.fixture(autouse=True)
-def exact_convolutions():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 def step(layer, x, run=None):
     y = (run or layer)(x)
     grads = torch.autograd.grad(

@@ -14,12 +14,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 SMALL = {"dim": 32, "depth": 2, "heads": 2, "steps": 40, "lr": 0.01, "quiet": True, "device": "cuda"}
 
 
-@pytest.fixture(autouse=True)
-def exact_convolutions():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 def assert_learns(data, out, tolerance=1e-3, **options):
     metrics = translution.train(data, out, **SMALL | options)
     losses = [record["loss"] for record in tiny.history(out) if record["split"] == "train"]

@@ -124,7 +124,7 @@ class TestTheCheckAtFirstUse:
             return [1.1 * part for part in true(*arguments)]
 
         monkeypatch.setattr(kernels, "forward", forward)
-        with warnings.catch_warnings(record=True) as seen, torch.backends.cudnn.flags(allow_tf32=False):
+        with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")
             assert_layer_agrees(DepthwiseTranslution(8, 2, 5), torch.randn(2, 5, 8), device)
         assert sum(fault in str(warning.message) for warning in seen) == (not INTERPRETED)
@@ -141,7 +141,7 @@ def test_a_build_that_fails_later_is_tried_once(device, launched, monkeypatch, b
     monkeypatch.setattr(kernels, "_failures", {})
     monkeypatch.setattr(dispatch, "_first_failure", {})
     layer = DepthwiseTranslution(8, 2, 5)
-    with pytest.warns(RuntimeWarning, match="does not build"), torch.backends.cudnn.flags(allow_tf32=False):
+    with pytest.warns(RuntimeWarning, match="does not build"):
         for _ in range(2):
             assert_layer_agrees(layer.cpu(), torch.randn(2, 5, 8), device)
     assert [kernel.__name__ for kernel in launched].count(broken) == 2  # the convolution's, and the gate's

@@ -24,9 +24,7 @@ class Stem(nn.Module):
         self.patch_size = self.feature_patch = config.patch_size
         self.polyphase = config.stem.startswith("polyphase")
         self.convolutions, channels = nn.Sequential(), config.channels
-        self.margins = (0,) * len(
-            self.patch_size
-        )  # the image is wrapped once, which costs less than padding each layer
+        self.margins = (0,) * len(self.patch_size)  # wrapping the image once costs less than padding each layer
         for taps, out in _CONVOLUTIONS if config.stem == "polyphase-conv" else ():
             stride = tuple(2 - side % 2 for side in self.feature_patch)
             kind = getattr(nn, f"Conv{len(stride)}d")

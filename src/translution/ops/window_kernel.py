@@ -24,8 +24,7 @@ def forward(
 ) -> tuple[Tensor, ...]:
     """The result's parts. `rope` is a head's width and the first token's position; `gating` is `base` and `gate`."""
     batch, count = x.shape[0], near.outputs[1] - near.outputs[0]
-    if gating and not gating["base"].shape == gating["gate"].shape == (batch, count, *widths):
-        raise ValueError(f"base and gate must have shape {(batch, count, *widths)}, got {gating['gate'].shape}")
+    check_gating((batch, count, *widths), *gating.values())
     results = tuple([x.new_empty((batch, count, width)) for width in widths])
     _run(x, *prepare(x, weight, None, near, widths, rope, gating, results))
     return results
@@ -47,6 +46,18 @@ def backward(
     widths = tuple([grad.shape[2] for grad in grads])
     _run(x, *prepare(x, weight, weight_grad, near, widths, rope, operands, grads))
     return operands["x_grad"], weight_grad, operands.get("gate_grad")
+
+
+def check_gating(shape: tuple[int, ...], *parts: Tensor | None) -> None:
+    for part in parts:
+        if part is not None and part.shape != shape:
+            raise ValueError(f"base and gate must have shape {shape}, got {part.shape}")
+
+
+def check_weight(shape: tuple[int, int], x: Tensor, weight: Tensor | None) -> None:
+    if x.shape[2] != shape[1] or (weight is not None and weight.shape != shape):
+        given = x.shape if weight is None else weight.shape
+        raise ValueError(f"the window's weight and channels must have shape {shape}, got {tuple(given)}")
 
 
 @lru_cache(maxsize=64)
@@ -76,13 +87,11 @@ def prepare(
     """A `WindowCall`, and the copies that it points into."""
     template, shape = _template(near.stencil, widths)
     call, held = type(template).from_buffer_copy(template), []
-    call.batch, call.tokens, channels = x.shape
+    call.batch, call.tokens, _ = x.shape
     call.first, call.count = near.outputs[0], near.outputs[1] - near.outputs[0]
     (call.head_dim, call.position), call.threads = rope, torch.get_num_threads()
     call.grid[MAX_AXES - len(near.grid) :] = near.grid
-    if channels != shape[1] or (weight is not None and weight.shape != shape):
-        given = x.shape if weight is None else weight.shape
-        raise ValueError(f"the window's weight and channels must have shape {shape}, got {tuple(given)}")
+    check_weight(shape, x, weight)
     if weight is not None:
         held.append(weight := weight.contiguous())
         call.weight, call.weight_grad = weight.data_ptr(), native.address(weight_grad)

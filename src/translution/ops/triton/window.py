@@ -16,6 +16,7 @@ from translution.ops.triton import by_window
 from translution.ops.triton.launch import launch
 from translution.ops.triton.tiles import ceil_div, power_of_two
 from translution.ops.upload import is_capturing
+from translution.ops.window_kernel import check_gating, check_weight
 
 # Lines, most lanes, warps, and the most taps that are unrolled.
 TILES = {"window_sums": (32, 32, 4, 9), "window_gradients": (64, 32, 4, 1)}
@@ -58,8 +59,7 @@ def forward(
     gate: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     shape = len(x), near.outputs[1] - near.outputs[0]
-    if any(part is not None and part.shape != (*shape, *widths) for part in (base, gate)):
-        raise ValueError(f"base and gate must have shape {(*shape, *widths)}")
+    check_gating((*shape, *widths), base, gate)
     dtype = x.dtype if gate is None else gate.dtype if base is None else torch.promote_types(base.dtype, gate.dtype)
     parts = tuple([x.new_empty((*shape, width), dtype=dtype) for width in widths])
     _launch("window_sums", shape[0] * shape[1], x, weight, near, rope, (base, gate), parts)
@@ -96,9 +96,7 @@ def _launch(
     (stencil, grid, (start, stop), _), (head_dim, position), tile = near, rope, TILES[kernel]
     widths = tuple([part.shape[2] for part in parts])
     w = _form(stencil, widths, head_dim, tile)
-    if x.shape[2] != w.channels or (weight is not None and weight.shape != (w.taps, w.channels)):
-        given = x.shape if weight is None else weight.shape
-        raise ValueError(f"the window's weight and channels must have shape {(w.taps, w.channels)}, got {tuple(given)}")
+    check_weight((w.taps, w.channels), x, weight)
     if _failures and (kernel, w) in _failures:
         raise KernelError(_failures[kernel, w])
     turns = None
