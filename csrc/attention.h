@@ -59,6 +59,10 @@ class AttentionWorker {
  private:
   static constexpr int L = kLanes<float>, P = kPanel<float>;
 
+  static INLINE auto lines_of(const float* panel) {
+    return [panel](Index line, int v) LAMBDA { return panel + line * P + v * L; };
+  }
+
   template <int V>
   void panel_forward() {
     Vec<float> inverse[V];
@@ -129,10 +133,6 @@ class AttentionWorker {
     auto entries = [keys, width = width_](Index key, Index d) LAMBDA { return keys + key * width + d; };
     product<float, V>(lines_of(pairs), entries, keys_, 0, call_.head_dim, emit);
     transpose<float>(call_.head_dim, count_, [=](Index d) { return turned + d * P; }, [&](Index i) { return view.line(b_, h_, first_ + i); });
-  }
-
-  static INLINE auto lines_of(const float* panel) {
-    return [panel](Index line, int v) LAMBDA { return panel + line * P + v * L; };
   }
 
   // sums[key] += Σ_query pairs[key][query] · view[query]
