@@ -9,7 +9,7 @@
 #define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 24")
 
-// Declares the members that Python fills in. ops/native.py builds its own struct from this text, so the two agree.
+// Declares the members that Python fills in. ops/library.py builds its own struct from this text, so the two agree.
 #define SHARED(...) \
   __VA_ARGS__       \
   static constexpr const char* kFields = #__VA_ARGS__;

@@ -1,4 +1,4 @@
-// Depthwise sums over a window of offsets, with RoPE or a gate, and their gradients. ops/window.py defines them:
+// Depthwise sums over a window of offsets, with RoPE or a gate, and their gradients. ops/window defines them:
 //   out_i = RoPE(base_i + gate_i ⊙ Σ_δ x_{i−δ} ⊙ weight[δ])
 #pragma once
 

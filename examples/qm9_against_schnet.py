@@ -22,7 +22,7 @@ from translution import create_model
 from translution.data.loading import open_data
 from translution.data.options import DataOptions
 from translution.data.split import LabelledSplit
-from translution.points.neighbours import find_pairs
+from translution.ops.points.neighbours import find_pairs
 
 CUTOFF, BATCH_SIZE, HELD_OUT, WARM_UP = 5.0, 32, 1000, 0.05
 

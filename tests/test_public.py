@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import translution
-from translution.mixers import registry
+from translution.layers import registry
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

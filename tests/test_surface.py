@@ -9,7 +9,7 @@ import torch
 
 import translution
 from translution.cli import COMMANDS
-from translution.mixers.registry import mixer_defaults
+from translution.layers.registry import mixer_defaults
 from translution.models.names import FAMILY_DEFAULTS
 
 FORMATS = [

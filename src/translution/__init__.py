@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from translution.interop.authors import from_authors
     from translution.interop.conversion import convert
     from translution.interop.timm_layer import timm_attention
-    from translution.mixers.alpha import AlphaTranslution
-    from translution.mixers.depthwise import DepthwiseTranslution
-    from translution.mixers.full import Translution
-    from translution.mixers.point import PointTranslution
-    from translution.mixers.registry import create_mixer, list_mixers, register_mixer
-    from translution.mixers.token_mixer import TokenMixer
-    from translution.mixers.wrappers import AsMultiheadAttention, ChannelsFirst
+    from translution.layers.alpha import AlphaTranslution
+    from translution.layers.core.token_mixer import TokenMixer
+    from translution.layers.depthwise import DepthwiseTranslution
+    from translution.layers.full import Translution
+    from translution.layers.point import PointTranslution
+    from translution.layers.registry import create_mixer, list_mixers, register_mixer
+    from translution.layers.wrappers import AsMultiheadAttention, ChannelsFirst
     from translution.models.create import create_model
     from translution.models.names import list_models
     from translution.models.resize import resize
@@ -60,25 +60,25 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AlphaTranslution": "mixers.alpha",
-    "AsMultiheadAttention": "mixers.wrappers",
-    "ChannelsFirst": "mixers.wrappers",
-    "DepthwiseTranslution": "mixers.depthwise",
-    "PointTranslution": "mixers.point",
-    "TokenMixer": "mixers.token_mixer",
-    "Translution": "mixers.full",
+    "AlphaTranslution": "layers.alpha",
+    "AsMultiheadAttention": "layers.wrappers",
+    "ChannelsFirst": "layers.wrappers",
+    "DepthwiseTranslution": "layers.depthwise",
+    "PointTranslution": "layers.point",
+    "TokenMixer": "layers.core.token_mixer",
+    "Translution": "layers.full",
     "ase_calculator": "training.calculator",
     "compare": "comparison.running",
     "convert": "interop.conversion",
-    "create_mixer": "mixers.registry",
+    "create_mixer": "layers.registry",
     "create_model": "models.create",
     "evaluate": "training.evaluation",
     "from_authors": "interop.authors",
-    "list_mixers": "mixers.registry",
+    "list_mixers": "layers.registry",
     "list_models": "models.names",
     "load": "models.storage",
     "load_adapter": "interop.adapters",
-    "register_mixer": "mixers.registry",
+    "register_mixer": "layers.registry",
     "resize": "models.resize",
     "save": "models.storage",
     "save_adapter": "interop.adapters",

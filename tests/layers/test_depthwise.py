@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cases import assert_agrees, results
 from translution import DepthwiseTranslution, create_mixer, create_model, resize
-from translution.mixers.attention import Attention
-from translution.mixers.cache import Cache
+from translution.layers.attention import Attention
+from translution.layers.core.cache import Cache
 
 
 def formula(layer, x, grid, box, mask):

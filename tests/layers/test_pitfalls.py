@@ -8,8 +8,8 @@ import torch
 
 from cases import assert_agrees, assert_matches_reference, results
 from translution import AlphaTranslution, DepthwiseTranslution, Translution
-from translution.mixers.attention import Attention
-from translution.mixers.cache import Cache
+from translution.layers.attention import Attention
+from translution.layers.core.cache import Cache
 
 relative = pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
 every_kind = pytest.mark.parametrize("kind", [Translution, AlphaTranslution, DepthwiseTranslution, Attention])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from mixers.listed import layer, shaken, tokens
 from models.tiny import gpt, vit
-from translution.mixers.hamburger import factorise
+from translution.layers.rivals.hamburger import factorise
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 both_ways = pytest.mark.parametrize("causal", [False, True])

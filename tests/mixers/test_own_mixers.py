@@ -11,7 +11,7 @@ from torch import nn
 from models.tiny import encoder, gpt, ids, vit
 from training import tiny
 from translution import TokenMixer, list_mixers, load, register_mixer, save
-from translution.mixers import registry
+from translution.layers import registry
 
 PLUGIN = """
 import torch

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from translution import list_mixers
-from translution.mixers.registry import describe_mixers, resolve_mixers
+from translution.layers.registry import describe_mixers, resolve_mixers
 
 
 def test_the_registry_lists_its_names():

@@ -1,17 +1,17 @@
 import pytest
 import torch
 
-from translution.ops import native
+from translution.ops import library
 
 
-@pytest.fixture(params=native.INSTRUCTION_SETS)
+@pytest.fixture(params=library.INSTRUCTION_SETS)
 def instruction_set(request, monkeypatch):
-    if request.param not in native.libraries():
+    if request.param not in library.libraries():
         pytest.skip(f"this processor does not run {request.param}")
     monkeypatch.setenv("TRANSLUTION_ISA", request.param)
-    native.kernels.cache_clear()
+    library.kernels.cache_clear()
     yield
-    native.kernels.cache_clear()
+    library.kernels.cache_clear()
 
 
 @pytest.fixture

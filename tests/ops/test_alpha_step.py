@@ -9,10 +9,10 @@ from torch.nn.utils import parametrizations, prune
 
 from translution import AlphaTranslution
 from translution.geometry import Geometry, Pairs, Region
-from translution.mixers import alpha_step
-from translution.mixers.cache import Cache
-from translution.ops.definition import Operand, Tables
-from translution.ops.operator import relative_attention
+from translution.layers import alpha_step
+from translution.layers.core.cache import Cache
+from translution.ops.relative.definition import Operand, Tables
+from translution.ops.relative.operator import relative_attention
 
 
 @torch.no_grad()

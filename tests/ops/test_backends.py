@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from cases import assert_agrees, assert_matches_reference, layers, results
 from translution import AlphaTranslution, Translution
 from translution.geometry import Geometry, Pairs, Region, blocks, plan_pairs
-from translution.ops import blockwise, definition, dense, dispatch, kept, native, planning, portable
-from translution.ops.definition import Operand, Problem, Tables
+from translution.ops import dispatch, library, native
+from translution.ops.pairs import planning, portable
+from translution.ops.relative import blockwise, definition, dense, kept
+from translution.ops.relative.definition import Operand, Problem, Tables
 
 
 @pytest.fixture
@@ -142,7 +144,7 @@ def test_bfloat16_instructions_run_where_they_are_fast(instruction_set):
     found = native.values_forward(
         plan_pairs(geometry, geometry.all_pairs((9,))), x[:, None, :, :9].contiguous(), x, table
     )
-    assert found.unique().tolist() == [0 if native.kernels().fast_bfloat16() else 9 / 32]
+    assert found.unique().tolist() == [0 if library.kernels().fast_bfloat16() else 9 / 32]
 
 
 @pytest.mark.parametrize("budget", [0, 100_000, kept.MOST_BYTES])

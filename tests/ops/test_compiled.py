@@ -8,8 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from cases import assert_agrees, layers, results
 from translution import AlphaTranslution, create_mixer
 from translution.geometry import Geometry, Pairs, blocks
-from translution.ops import compiled, definition, primitives
-from translution.ops.definition import Operand, Problem, Tables
+from translution.ops.pairs import primitives
+from translution.ops.relative import compiled, definition
+from translution.ops.relative.definition import Operand, Problem, Tables
 
 LENGTHS = range(1100, 2201, 100)
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from cases import geometries
 from translution.geometry import Geometry, Region, Workload, blocks, plan_pairs, query_blocks
 from translution.geometry.cache import PLANS, SizedCache
-from translution.ops import portable
-from translution.ops.upload import row_counts
+from translution.ops.pairs import portable
+from translution.ops.pairs.upload import row_counts
 
 
 def spelled_out(options, grid):

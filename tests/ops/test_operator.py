@@ -9,8 +9,9 @@ from cases import assert_agrees, assert_matches_reference, results
 from translution import AlphaTranslution, Translution, create_mixer
 from translution.geometry import Geometry, Pairs
 from translution.interop.branch import Branch
-from translution.ops import far_field, operator, relative_attention
-from translution.ops.definition import Operand, Tables
+from translution.ops import relative_attention
+from translution.ops.relative import far_field, operator
+from translution.ops.relative.definition import Operand, Tables
 
 
 @pytest.fixture

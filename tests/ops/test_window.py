@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cases import assert_agrees, assert_matches_reference, results
 from translution import DepthwiseTranslution, create_mixer
-from translution.ops import native
+from translution.ops import library
 
 MIXERS = ["depthwise", "attention:position=rope,taps=3", "attention:position=rope", "attention"]
 
@@ -62,7 +62,7 @@ def test_rope_stays_exact_far_along_a_sequence():
 )
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_which_kernels_run(mixer, calls, backend, threads, monkeypatch):
-    ran, kernels = [], native.kernels()
+    ran, kernels = [], library.kernels()
 
     class Watched:
         def __getattr__(self, name):
@@ -70,7 +70,7 @@ def test_which_kernels_run(mixer, calls, backend, threads, monkeypatch):
             return getattr(kernels, name)
 
     threads(1)
-    monkeypatch.setattr(native, "kernels", Watched)
+    monkeypatch.setattr(library, "kernels", Watched)
     results(create_mixer(mixer, 8, 2, (3, 3), class_token=True), torch.randn(2, 10, 8), backend)
     assert (ran.count("window"), ran.count("attention")) == (calls if backend == "auto" else (0, 0))
 

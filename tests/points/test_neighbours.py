@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from translution import PointTranslution
-from translution.points import neighbours
+from translution.ops.points import neighbours
 
 
 def listed(query, key, offsets):

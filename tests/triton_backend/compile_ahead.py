@@ -17,9 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from translution.geometry import Geometry, Neighbours, Stencil, plan_pairs
-from translution.ops import triton as backend
-from translution.ops.triton import launch, tiles, tuning, window
-from translution.ops.triton.schedule import KEYS, QUERIES
+from translution.ops.pairs import triton as backend
+from translution.ops.pairs.triton import launch, tiles, tuning
+from translution.ops.pairs.triton.schedule import KEYS, QUERIES
+from translution.ops.window import triton as window
 
 
 class AbsentChip:

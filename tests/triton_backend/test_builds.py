@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from translution.ops.triton import tiles
+from translution.ops.pairs.triton import tiles
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow

@@ -16,10 +16,11 @@ from cases import assert_agrees, geometries, results
 from translution import Translution
 from translution.geometry import Geometry, plan_pairs
 from translution.geometry.cache import PLANS
-from translution.ops import dispatch, portable, upload
-from translution.ops import triton as kernels
+from translution.ops import dispatch
 from translution.ops.errors import KernelError
-from translution.ops.triton import schedule, tiles, tuning
+from translution.ops.pairs import portable, upload
+from translution.ops.pairs import triton as kernels
+from translution.ops.pairs.triton import schedule, tiles, tuning
 
 CPU = torch.device("cpu")
 FUNCTIONS = ("scores_forward", "scores_backward", "values_forward", "values_backward")
@@ -74,7 +75,7 @@ def test_the_host_keeps_nothing_for_each_pair_of_a_long_input():
 @pytest.fixture
 def launches(monkeypatch):
     """Records launches instead of making them, and gives a function that runs one step on tensors with no memory."""
-    launch, seen = pytest.importorskip("translution.ops.triton.launch"), []
+    launch, seen = pytest.importorskip("translution.ops.pairs.triton.launch"), []
     monkeypatch.setattr(launch, "launch", lambda *arguments, **options: seen.append(arguments))
     monkeypatch.setattr(tuning, "FEWEST_LINES", float("inf"))
 
@@ -215,14 +216,14 @@ class TestFallback:
 
 
 def test_without_triton_there_is_a_reason(monkeypatch):
-    monkeypatch.delitem(sys.modules, "translution.ops.triton.launch", raising=False)
+    monkeypatch.delitem(sys.modules, "translution.ops.pairs.triton.launch", raising=False)
     monkeypatch.setitem(sys.modules, "triton.runtime", None)
     with pytest.raises(RuntimeError, match=r"backend='triton' cannot run: it needs Triton 3\.6"):
         Translution(4, 2, 3, backend="triton")(torch.ones(1, 3, 4))
 
 
 def test_cpu_tensors_and_float64_are_refused(monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("translution.ops.triton.launch"), "INTERPRETED", False)
+    monkeypatch.setattr(pytest.importorskip("translution.ops.pairs.triton.launch"), "INTERPRETED", False)
     layer = Translution(4, 2, 3, backend="triton")
     with pytest.raises(RuntimeError, match="needs CUDA tensors, or TRITON_INTERPRET=1"):
         layer(torch.ones(1, 3, 4))
@@ -231,7 +232,7 @@ def test_cpu_tensors_and_float64_are_refused(monkeypatch):
 
 
 def test_rocm_is_refused(monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("translution.ops.triton.launch"), "INTERPRETED", False)
+    monkeypatch.setattr(pytest.importorskip("translution.ops.pairs.triton.launch"), "INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
     assert kernels.unsupported(torch.device("cuda"), torch.float16) is None
     monkeypatch.setattr(torch.version, "hip", "7.0")
@@ -253,7 +254,7 @@ class Failing:
 
 
 def test_the_drivers_out_of_memory_is_pytorchs_and_passes(monkeypatch):
-    launch = pytest.importorskip("translution.ops.triton.launch").launch
+    launch = pytest.importorskip("translution.ops.pairs.triton.launch").launch
     monkeypatch.setattr(tuning, "_failures", {})
     kernel = Failing(RuntimeError("Triton Error [CUDA]: out of memory"))
 
@@ -271,7 +272,7 @@ def test_the_drivers_out_of_memory_is_pytorchs_and_passes(monkeypatch):
 )
 def test_a_missing_compiler_or_header_is_named(error):
     with pytest.raises(KernelError, match=r"C compiler and Python\.h"):
-        pytest.importorskip("translution.ops.triton.launch").launch(Failing(error), 1, torch.ones(1))
+        pytest.importorskip("translution.ops.pairs.triton.launch").launch(Failing(error), 1, torch.ones(1))
 
 
 def test_a_captured_graph_keeps_its_indices_and_cannot_plan(monkeypatch):

@@ -16,10 +16,11 @@ from translution import AlphaTranslution, Translution
 from translution.bench import gpu, measure, sweep, targets
 from translution.bench.cases import Case
 from translution.geometry import Geometry, PairPlan, plan_pairs
-from translution.mixers.cache import Cache
-from translution.ops import dispatch, portable, probe
-from translution.ops import triton as kernels
-from translution.ops.triton import schedule, tiles, tuning
+from translution.layers.core.cache import Cache
+from translution.ops import dispatch, probe
+from translution.ops.pairs import portable
+from translution.ops.pairs import triton as kernels
+from translution.ops.pairs.triton import schedule, tiles, tuning
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [pytest.mark.usefixtures("hostile_memory"), *[pytest.mark.gpu] * (not INTERPRETED)]

@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from translution import Translution
-from translution.ops import compute, pairwise, planning
+from translution.ops.pairs import compute, planning
+from translution.ops.relative import pairwise
 
 PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm}
 

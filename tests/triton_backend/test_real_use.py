@@ -14,9 +14,9 @@ import torch
 from cases import assert_agrees
 from translution import convert, create_mixer, create_model
 from translution.geometry.cache import PLANS
-from translution.mixers.registry import mixers_for
+from translution.layers.registry import mixers_for
 from translution.ops import dispatch
-from translution.ops import triton as kernels
+from translution.ops.pairs import triton as kernels
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 everywhere = pytest.mark.parametrize(

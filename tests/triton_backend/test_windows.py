@@ -11,10 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from cases import assert_agrees, results
 from translution import DepthwiseTranslution, create_mixer
-from translution.mixers.cache import Cache
-from translution.ops import dispatch, window
+from translution.layers.core.cache import Cache
+from translution.ops import dispatch
 from translution.ops.errors import KernelError
-from translution.ops.triton import window as kernels
+from translution.ops.window import operator as window
+from translution.ops.window import triton as kernels
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [pytest.mark.usefixtures("hostile_memory"), *[pytest.mark.gpu] * (not INTERPRETED)]

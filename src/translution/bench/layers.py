@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from translution.bench import measure, rivals
 from translution.bench.cases import Case
 from translution.geometry import plan_pairs, query_blocks
-from translution.mixers.dot_product import DotProductMixer
-from translution.mixers.registry import build_mixer, resolve_mixers
-from translution.mixers.translution_base import TranslutionBase
-from translution.ops import dispatch, window
+from translution.layers.core.dot_product import DotProductMixer
+from translution.layers.core.tables import TranslutionBase
+from translution.layers.registry import build_mixer, resolve_mixers
+from translution.ops import dispatch
+from translution.ops.window import operator as window
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 CHECKED_QUERIES = 16

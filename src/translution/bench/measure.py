@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import translution
-from translution.ops import native
+from translution.ops import library
 
 Step = Callable[[], object]
 
@@ -87,10 +87,10 @@ def matmul_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
 
 def peak_step(device: torch.device) -> tuple[Step, float] | None:
     """A loop of float32 multiply-adds at a CPU's peak rate, on PyTorch's threads, and its FLOPs. Else None."""
-    if native.unsupported(device, torch.float32):
+    if library.unsupported(device, torch.float32):
         return None
     loop = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_int64)
-    step = partial(loop(("multiply_adds", [*native.libraries().values()][-1])), 2**22, torch.get_num_threads())
+    step = partial(loop(("multiply_adds", [*library.libraries().values()][-1])), 2**22, torch.get_num_threads())
     return step, step()
 
 
@@ -103,5 +103,5 @@ def machine(device: torch.device) -> dict[str, str]:
     processor = names[0] if names else platform.machine()
     if device.type != "cpu":
         return {"device": f"{device} on {processor}", **about}
-    kernels = "not built" if native.unsupported(device, torch.float32) else native.instruction_set()
+    kernels = "not built" if library.unsupported(device, torch.float32) else library.instruction_set()
     return {"device": processor, "threads": str(torch.get_num_threads()), "kernels": kernels, **about}

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from translution.mixers.translution_base import TranslutionBase
-from translution.ops import definition
+from translution.layers.core.tables import TranslutionBase
+from translution.ops.relative import definition
 
 
 def multihead_attention(

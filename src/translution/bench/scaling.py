@@ -7,9 +7,9 @@ import torch
 
 from translution.bench import layers, measure
 from translution.bench.cases import Case
-from translution.mixers.base import Mixer
-from translution.mixers.registry import create_mixer
-from translution.mixers.translution_base import TranslutionBase
+from translution.layers.core.base import Mixer
+from translution.layers.core.tables import TranslutionBase
+from translution.layers.registry import create_mixer
 
 LONG_FORMS = ("alpha:max_distance=64", "translution:sharing=clip,radius=4")
 SLOWEST_STEP = 1.0  # seconds; a mixer past it is not run on more tokens

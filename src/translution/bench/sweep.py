@@ -8,8 +8,8 @@ from torch import Tensor
 from translution.bench import layers
 from translution.bench.cases import Case
 from translution.bench.targets import Figures, Setup
-from translution.ops.triton import tuning
-from translution.ops.triton.tiles import TILES, Tile
+from translution.ops.pairs.triton import tuning
+from translution.ops.pairs.triton.tiles import TILES, Tile
 
 CANDIDATES = {
     "narrow": (Tile(256, 8, 3), Tile(256, 4, 3), Tile(128, 4, 7), Tile(32, 1, 5)),

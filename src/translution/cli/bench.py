@@ -83,7 +83,7 @@ def _check(options: Options) -> None:
 def _run_scaling(options: Options, settings: dict[str, Any]) -> list[Any]:
     from translution.bench import scaling
     from translution.data.files import require
-    from translution.mixers.registry import mixers_for
+    from translution.layers.registry import mixers_for
     from translution.report.scaling import draw_scaling
 
     require("matplotlib", "plots")

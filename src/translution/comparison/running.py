@@ -21,8 +21,8 @@ from translution.comparison.table import as_csv
 from translution.comparison.trials import RUNS, run_trials
 from translution.data.files import VERSION
 from translution.data.loading import Data
-from translution.mixers.registry import POINT_MIXERS, describe_mixers, for_points, mixers_for, resolve
-from translution.mixers.spec import MixerSpec, parse_mixers
+from translution.layers.registry import POINT_MIXERS, describe_mixers, for_points, mixers_for, resolve
+from translution.layers.spec import MixerSpec, parse_mixers
 from translution.report.text import printable
 from translution.training import folder
 from translution.training.setup import RunSetup, make_setup, open_for

@@ -18,7 +18,7 @@ from translution.data.pictures import DEEP
 from translution.data.pixels import centre_box, check_range, conformed, decode_size, fitted, normalised
 from translution.data.sources import SEQUENCES, ArraySource, Source
 from translution.data.split import SourceSplit, spread
-from translution.mixers.spec import format_value
+from translution.layers.spec import format_value
 from translution.tasks.base import LabelledTask
 
 _LARGEST_DEFAULT = 224

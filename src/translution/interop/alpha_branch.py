@@ -10,10 +10,10 @@ from torch.nn.functional import linear
 
 from translution import checks
 from translution.geometry import Geometry, Pairs, Region
-from translution.mixers.alpha import alpha_attention, narrow_widths
-from translution.mixers.translution_base import letters_of
+from translution.layers.alpha import alpha_attention, narrow_widths
+from translution.layers.core.tables import letters_of
 from translution.ops import BACKENDS
-from translution.ops.definition import Operand, Tables, join_heads
+from translution.ops.relative.definition import Operand, Tables, join_heads
 
 Remember = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 

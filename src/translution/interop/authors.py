@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from translution.checks import one_of
-from translution.mixers.registry import resolve
-from translution.mixers.spec import MixerSpec
+from translution.layers.registry import resolve
+from translution.layers.spec import MixerSpec
 from translution.models.build import assemble, build_empty
 from translution.models.config import GPTConfig, ModelConfig, ViTConfig, bounded_integer, per_axis
 

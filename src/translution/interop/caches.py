@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
 
-from translution.ops.definition import join_heads
+from translution.ops.relative.definition import join_heads
 
 
 def own_cache(cache: Any) -> Any:

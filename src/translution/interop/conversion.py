@@ -12,8 +12,8 @@ from torch import nn
 from translution import checks, memory
 from translution.interop.branch import OPTIONS, AnyBranch, build_branch, default_options
 from translution.interop.host import Converted, Host, Link
-from translution.mixers.registry import resolve
-from translution.mixers.spec import MixerSpec, parse_mixers
+from translution.layers.registry import resolve
+from translution.layers.spec import MixerSpec, parse_mixers
 
 Model = TypeVar("Model", bound=nn.Module)
 

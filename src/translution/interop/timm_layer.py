@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import as_grid
-from translution.mixers.base import Grid
-from translution.mixers.registry import build_mixer, resolve
-from translution.mixers.spec import MixerSpec, parse_mixers
+from translution.layers.core.base import Grid
+from translution.layers.registry import build_mixer, resolve
+from translution.layers.spec import MixerSpec, parse_mixers
 
 
 class _Configured(type):

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from translution.mixers.base import Mixer
-from translution.mixers.registry import build_mixer
+from translution.layers.core.base import Mixer
+from translution.layers.registry import build_mixer
 from translution.models.block import Block, make_norm
 from translution.models.config import ModelConfig
 

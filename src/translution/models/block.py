@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from translution.mixers.base import Layout, Mixer
-from translution.mixers.cache import Cache
+from translution.layers.core.base import Layout, Mixer
+from translution.layers.core.cache import Cache
 
 
 class Affine(nn.Module):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from translution import checks
 from translution.checks import one_of
-from translution.mixers.registry import MIXERS, resolve
-from translution.mixers.spec import MAX_BLOCKS, MixerSpec, format_value
+from translution.layers.registry import MIXERS, resolve
+from translution.layers.spec import MAX_BLOCKS, MixerSpec, format_value
 
 MAX_SIZE = 2**24
 POSITIONS = ("auto", "learned", "none")

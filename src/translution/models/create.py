@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from translution.mixers.registry import resolve_mixers
-from translution.mixers.spec import MAX_BLOCKS
+from translution.layers.registry import resolve_mixers
+from translution.layers.spec import MAX_BLOCKS
 from translution.models.base import Model
 from translution.models.build import build_empty
 from translution.models.config import CONFIGS, bounded_integer

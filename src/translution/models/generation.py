@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from translution.mixers.cache import Cache
+from translution.layers.core.cache import Cache
 from translution.models.config import bounded_integer
 from translution.models.text import TextModel
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from translution.mixers.cache import Cache
+from translution.layers.core.cache import Cache
 from translution.models.base import check_mask
 from translution.models.config import GPTConfig
 from translution.models.generation import ModelCache, Sampler, stream_tokens

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from translution.layers.registry import describe_mixers, resolve
+from translution.layers.spec import MixerSpec
 from translution.memory import free_memory, in_bytes
-from translution.mixers.registry import describe_mixers, resolve
-from translution.mixers.spec import MixerSpec
 from translution.models.base import Model
 from translution.models.build import build_empty
 from translution.models.config import ModelConfig

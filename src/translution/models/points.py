@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from translution.mixers.point import PointTranslution
+from translution.layers.point import PointTranslution
 from translution.models.base import Model
 from translution.models.config import PointConfig
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from translution.checks import one_of
 from translution.geometry import Geometry
 from translution.geometry.axis import Axis
-from translution.mixers.spec import MixerSpec
+from translution.layers.spec import MixerSpec
 from translution.models.build import assemble, build_empty
 from translution.models.config import ModelConfig, TextConfig, ViTConfig, per_axis
 from translution.models.create import cast

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from translution.mixers.base import Mixer
-from translution.mixers.spec import format_value
-from translution.mixers.translution_base import TranslutionBase
+from translution.layers.core.base import Mixer
+from translution.layers.core.tables import TranslutionBase
+from translution.layers.spec import format_value
 from translution.models.base import ANY_LENGTH_OPTIONS, Model, check_mask, mean_of
 from translution.models.config import ViTConfig
 from translution.models.stems import Stem

@@ -14,7 +14,7 @@ from translution.ops.errors import KernelError
 
 BACKENDS = ("auto", "reference", "torch", "native", "triton")
 
-_MODULES = {"torch": "portable", "native": "native", "triton": "triton"}
+_MODULES = {"torch": "pairs.portable", "native": "native", "triton": "pairs.triton"}
 _FASTEST = {"cpu": "native", "cuda": "triton"}
 
 

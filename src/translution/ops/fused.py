@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from translution.ops import dispatch, native
+from translution.ops import dispatch, library
 from translution.ops.errors import KernelError
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -31,7 +31,7 @@ def can_run(backend: str, *tensors: Tensor, dtypes: tuple[torch.dtype, ...] = (t
     for x in tensors:
         if x.dtype != dtype or not x.is_cpu:
             return False
-    return dtype in dtypes and native.unsupported(_CPU, dtype) is None
+    return dtype in dtypes and library.unsupported(_CPU, dtype) is None
 
 
 def are_real(*tensors: Tensor) -> bool:
@@ -61,7 +61,7 @@ def _is_transformed() -> bool:
 def check_available(backend: str, x: Tensor) -> None:
     """Raises if the kernels were asked for by name and cannot run, and warns once if "auto" finds none on a CPU."""
     wanted = backend == "native" or (backend == "auto" and x.is_cpu)
-    if wanted and not torch.compiler.is_compiling() and native.unsupported(x.device, x.dtype):
+    if wanted and not torch.compiler.is_compiling() and library.unsupported(x.device, x.dtype):
         dispatch.resolve(backend, x.device, x.dtype)
 
 

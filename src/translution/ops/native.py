@@ -1,63 +1,18 @@
 """The `native` backend: hands raw buffers to the C++ kernels in `csrc/`."""
 
 import ctypes
-import os
-import re
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import translution
 from translution.geometry import PairPlan
+from translution.ops import library
 
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _INVALID, _OUT_OF_RESOURCES = 1, 2
-_SCALARS = {"Index": ctypes.c_int64, "double": ctypes.c_double}
 
 Kept = Sequence[Tensor | None]
-
-
-@cache
-def libraries() -> dict[str, ctypes.CDLL]:
-    """The kernels for each instruction set that this processor runs, slowest first. OSError says why there are none."""
-    # An editable install spreads the package over two folders.
-    roots = [Path(root, "kernels") for root in translution.__path__]
-    for folder in [Path(os.environ["TRANSLUTION_KERNELS"])] if "TRANSLUTION_KERNELS" in os.environ else roots:
-        if (folder / "libbaseline.so").is_file():
-            names = INSTRUCTION_SETS[: ctypes.CDLL(str(folder / "libbaseline.so")).processor_level() + 1]
-            return {name: ctypes.CDLL(str(folder / f"lib{name}.so")) for name in names}
-    raise OSError("the CPU kernels were not built; install GCC or Clang, then reinstall translution")
-
-
-def instruction_set() -> str:
-    """The fastest instruction set, or the one that TRANSLUTION_ISA names."""
-    name = os.environ.get("TRANSLUTION_ISA") or [*libraries()][-1]
-    if name not in libraries():
-        raise ValueError(f"TRANSLUTION_ISA must be one of {', '.join(libraries())} on this processor, got {name!r}")
-    return name
-
-
-@cache
-def kernels() -> ctypes.CDLL:
-    return libraries()[instruction_set()]
-
-
-@cache
-def struct(name: str) -> Any:
-    """The ctypes form of a struct in `csrc/`, built from its declarations. Members that are left out are zero."""
-    declared = libraries()["baseline"].fields
-    declared.restype = ctypes.c_char_p
-    fields = []
-    for declaration in declared(name.encode()).decode().split(";")[:-1]:
-        kind, members = re.findall(r"(?:const )?(\w+)(.*)", declaration)[0]
-        for pointer, member, count in re.findall(r"(\*?) ?(\w+)(?:\[(\d+)\])?", members):
-            element: Any = ctypes.c_void_p if pointer else _SCALARS.get(kind) or struct(kind)
-            fields.append((member, element * int(count) if count else element))
-    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 
 def view(x: Tensor) -> tuple[int, tuple[int, ...]]:
@@ -76,15 +31,8 @@ def token_major(like: Tensor) -> Tensor:
     return like.new_empty_strided(like.shape, (tokens * heads * head_dim, head_dim, heads * head_dim, 1))
 
 
-@cache
 def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
-    if device.type != "cpu":
-        return f"it needs CPU tensors, got {device}"
-    try:
-        libraries()
-    except OSError as error:
-        return str(error)
-    return None
+    return library.unsupported(device, dtype)
 
 
 class _Operands(NamedTuple):
@@ -134,7 +82,7 @@ def _run(
 ) -> None:
     x, table = keys.x, queries.table if keys.table is None else keys.table
     (rows, width_in, width_out), kept = table.shape, queries.kept if keys.kept is None else keys.kept
-    call = struct("Call")(
+    call = library.struct("Call")(
         batch=x.shape[0],
         heads=heads,
         rows=rows,
@@ -150,7 +98,7 @@ def _run(
         pairs_in=address(read),
         pairs_out=address(write),
     )
-    check(getattr(kernels(), name)(ctypes.byref(call), x.element_size()), x)
+    check(getattr(library.kernels(), name)(ctypes.byref(call), x.element_size()), x)
 
 
 def check(status: int, x: Tensor) -> None:

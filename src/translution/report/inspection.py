@@ -17,7 +17,7 @@ from translution.data.description import (
 from translution.data.files import require
 from translution.data.inputs import input_batches
 from translution.data.pixels import normalised
-from translution.mixers.registry import describe_mixers
+from translution.layers.registry import describe_mixers
 from translution.models.encoder import Encoder
 from translution.models.gpt import GPT
 from translution.models.storage import load

@@ -23,7 +23,7 @@ from translution.data.description import (
 from translution.data.loading import Split, reopen_data
 from translution.data.options import Canvas, DataOptions, TableOptions
 from translution.data.text import TextSplit
-from translution.mixers.spec import format_value
+from translution.layers.spec import format_value
 from translution.models.storage import load
 from translution.tasks.base import LabelledTask
 from translution.training.feeding import logits_and_targets

@@ -17,8 +17,8 @@ from translution.data.description import (
     load_description,
 )
 from translution.data.tokenizers import HuggingFace
-from translution.mixers.registry import describe_mixers, resolve_mixers
-from translution.mixers.spec import format_value
+from translution.layers.registry import describe_mixers, resolve_mixers
+from translution.layers.spec import format_value
 from translution.models.base import Model
 from translution.models.config import ModelConfig, PointConfig, ViTConfig
 from translution.models.names import MODELS, family_of

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from translution.mixers.convolutions import ConvS2S
+from translution.layers.rivals.convolutions import ConvS2S
 from translution.models.base import Model
 from translution.training.parallel import fill, unshard
 

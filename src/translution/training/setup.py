@@ -11,7 +11,7 @@ from translution.data.batches import TrainBatches
 from translution.data.description import GridDescription, SequenceDescription
 from translution.data.files import VERSION
 from translution.data.loading import HOLDS, Data, open_data
-from translution.mixers.spec import format_value
+from translution.layers.spec import format_value
 from translution.models.config import ModelConfig
 from translution.models.create import create_model
 from translution.models.names import MODELS, family_of

@@ -5,8 +5,8 @@ from pathlib import Path
 from translution.data.description import Description, ImageDescription, PointDescription, SequenceDescription
 from translution.data.points import symbols
 from translution.data.split import LabelledSplit
-from translution.mixers.registry import describe_mixers
-from translution.mixers.spec import format_value
+from translution.layers.registry import describe_mixers
+from translution.layers.spec import format_value
 from translution.tasks.metrics import shown
 from translution.training.best import read_best
 from translution.training.folder import BEST

@@ -1,0 +1,1 @@
+"""The layers, and the registry that names them and their rivals."""

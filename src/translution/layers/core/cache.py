@@ -1,0 +1,76 @@
+"""What one causal layer remembers of earlier tokens while decoding."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from translution.ops.window.history import History
+
+
+class Cache:
+    """Holds the features of tokens `start` to `seen`, with room to append without copying them."""
+
+    def __init__(self) -> None:
+        self.start = self.seen = 0
+        self._origin = 0  # the token at the front of the buffers
+        self._buffers: list[Tensor] = []
+        self.histories: defaultdict[str, History] = defaultdict(History)  # of the layer's window sums
+
+    def extend(self, features: Sequence[Tensor | None], keep: int | None) -> list[Any]:
+        """Each of `features`, which have the tokens on the last axis but one, after its held tokens. None stays None.
+
+        Afterwards the cache holds the last `keep` tokens, or all. A tensor that is given twice is held once.
+        """
+        new: list[Tensor] = []
+        places = []  # of each feature among the new
+        for x in features:
+            place = None
+            if x is not None:
+                place = len(new)
+                for index, other in enumerate(new):
+                    place = index if x is other else place
+                new += [x] * (place == len(new))
+            places.append(place)
+        held, count = self.seen - self.start, new[0].shape[-2]
+        if self._buffers and self._buffers[0].shape[0] != new[0].shape[0]:
+            raise ValueError(f"the cache holds a batch of {len(self._buffers[0])}, got {len(new[0])}")
+        # Autograd keeps what earlier calls returned, so with gradients every call takes new buffers.
+        if (
+            not self._buffers
+            or self.seen + count - self._origin > self._buffers[0].shape[-2]
+            or torch.is_grad_enabled()
+        ):
+            old = self._view(self.start, self.seen)
+            self._buffers = [x.new_empty(*x.shape[:-2], 2 * held + count, x.shape[-1]) for x in new]
+            self._origin = self.start
+            self._write(old, self.start)
+        self._write(new, self.seen)
+        self.seen += count
+        views = self._view(self.start, self.seen)
+        if keep is not None:
+            self.start = max(self.start, self.seen - keep)
+        return [None if place is None else views[place] for place in places]
+
+    def reserve(self, layout: list[tuple[int, ...]], keep: int | None) -> tuple[list[Tensor], int] | None:
+        """Counts in one token, which a kernel will write. Returns the buffers and where their first held token lies.
+
+        It does nothing if they are full, or are not float32 on the CPU with these shapes, tokens aside.
+        """
+        buffers, first = self._buffers, self.start - self._origin
+        if [(*x.shape[:-2], x.shape[-1]) for x in buffers if x.is_cpu and x.dtype == torch.float32] != layout:
+            return None
+        if self.seen - self._origin >= buffers[0].shape[-2]:
+            return None
+        self.seen += 1
+        self.start = self.start if keep is None else max(self.start, self.seen - keep)
+        return buffers, first
+
+    def _view(self, start: int, stop: int) -> list[Tensor]:
+        return [x.narrow(-2, start - self._origin, stop - start) for x in self._buffers]
+
+    def _write(self, features: list[Tensor], start: int) -> None:
+        for buffer, x in zip(self._buffers, features, strict=False):
+            buffer.narrow(-2, start - self._origin, x.shape[-2]).copy_(x)

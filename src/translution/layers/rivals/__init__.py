@@ -1,0 +1,1 @@
+"""The published mixers and positions that the layers are measured against."""

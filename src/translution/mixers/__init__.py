@@ -1,1 +1,0 @@
-"""Token mixers: one family a file, one interface, one registry."""

@@ -1,0 +1,1 @@
+"""The depthwise sum over a window of offsets: its definition, and its kernels."""
