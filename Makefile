@@ -29,11 +29,12 @@ docs: .venv/dev.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# A user gets the portable backend if the kernels do not build, and a developer gets the error.
 .PRECIOUS: .venv/%.installed
 .venv/%.installed: $(BUILT_FROM) | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[$*]"
+	TRANSLUTION_REQUIRE_KERNELS=$(if $(filter dev,$*),1) $(BIN)/python -m pip install --editable ".[$*]"
 	touch $@
 
 # Needs no network and installs nothing: see docs/gpu.md.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m translution.bench.gpu --tests tests/triton_backend --out gpu-figures.json
+	PYTHONPATH=src:tools $(PYTHON) -m gpu_figures.run --tests tests/triton_backend --out gpu-figures.json

@@ -12,8 +12,10 @@ import torch
 from hypothesis import given, settings
 
 from cases import assert_agrees, layers, results
+from gpu_figures import run as gpu
+from gpu_figures import sweep, targets
 from translution import AlphaTranslution, Translution
-from translution.bench import gpu, measure, sweep, targets
+from translution.bench import measure
 from translution.bench.cases import Case
 from translution.geometry import Geometry, PairPlan, plan_pairs
 from translution.layers.core.cache import Cache

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpu_figures.targets import Figures, Setup
 from translution.bench import layers
 from translution.bench.cases import Case
-from translution.bench.targets import Figures, Setup
 from translution.ops.pairs.triton import tuning
 from translution.ops.pairs.triton.tiles import TILES, Tile
 

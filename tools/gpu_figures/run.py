@@ -21,8 +21,9 @@ from typing import Any
 
 import torch
 
-from translution.bench import measure, sweep, targets
-from translution.bench.targets import Figures, Setup
+from gpu_figures import sweep, targets
+from gpu_figures.targets import Figures, Setup
+from translution.bench import measure
 
 FORMAT = "translution-gpu"
 VERSION = 1

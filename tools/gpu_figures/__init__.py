@@ -1,0 +1,1 @@
+"""What `make gpu` runs. It is for developers, and is not in the wheel."""
