@@ -16,6 +16,7 @@ markdown_extensions: [pymdownx.superfences]
 nav:
   - index.md
   - tutorial.md
+  - install.md
   - Use a layer: [choosing.md, depthwise.md, layers.md, pytorch.md, pretrained.md, lengths.md, gpu.md]
   - Train on your files: [data.md, training.md, compare.md, points.md, encoder.md, distributed.md, pictures.md]
   - Evidence: [results.md, benchmarks.md]

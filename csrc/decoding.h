@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "schedule.h"
+#include "threads.h"
 
 inline bool few_queries(const Call& call) { return call.batch * call.queries.tokens <= 4; }
 

@@ -6,7 +6,7 @@
 
 #include "product.h"
 #include "softmax.h"
-#include "system.h"
+#include "threads.h"
 #include "transpose.h"
 #include "view.h"
 

@@ -60,6 +60,11 @@ EXPORT int points(const PointCall* call, int bytes) {
   return guarded([=] { bytes == 4 ? run_points<float>(*call) : run_points<double>(*call); });
 }
 
+// Call it before any kernel. With nulls, or with no call, the kernels start threads of their own.
+EXPORT void lend_threads(decltype(OpenMp::parallel) parallel, int (*thread_num)(), int (*num_threads)()) {
+  lent_openmp = {parallel, thread_num, num_threads};
+}
+
 EXPORT int fast_bfloat16() { return has_fast_bfloat16(); }
 
 EXPORT double multiply_adds(Index rounds, Index threads) { return run_multiply_adds(rounds, threads); }

@@ -1,7 +1,7 @@
 // The processor's peak rate: multiply-adds that wait neither for memory nor for each other.
 #pragma once
 
-#include "system.h"
+#include "threads.h"
 
 // Runs `rounds` rounds on each thread, and returns the FLOPs done.
 inline double run_multiply_adds(Index rounds, Index threads) {

@@ -6,7 +6,7 @@
 // A call gives its gradient by each operand that has somewhere to put it. An operand that none of those needs may be null.
 #pragma once
 
-#include "system.h"
+#include "threads.h"
 
 struct PointCall {
   SHARED(
@@ -54,7 +54,7 @@ void point_heads(const PointCall c, Index part) {
   auto add = [](void* data, Index at, V value) LAMBDA { *(U*)((T*)data + at) += value; };
   Index steps[PointCall::kMostTerms];
   for (Index t = 0; t < taps; ++t) steps[t] = c.steps[t] * width;
-  V by_tap[PointCall::kMostTerms], by_moment[PointCall::kMostTerms];
+  V by_tap[PointCall::kMostTerms] = {}, by_moment[PointCall::kMostTerms] = {};
 
   for (Index p = 0; p < c.pairs; ++p) {
     const T *harmonics = (const T*)c.harmonics + p * count, *basis = (const T*)c.basis + p * taps;

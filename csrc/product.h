@@ -6,6 +6,17 @@
 
 template <class T> INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> lanes, T entry) { return sum + lanes * entry; }
 
+// A product has few registers to spare. Unless each sum is finished in turn, Clang 19 with AVX2 and GCC with NEON load
+// the next entries early and spill sums, which took 1.7 times as long with AVX2.
+template <class Sum>
+INLINE void finish([[maybe_unused]] Sum& sum) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(sum));
+#elif defined(__clang__) && defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("" : "+x"(sum));
+#endif
+}
+
 template <class T, int V, int N, class Left, class Right, class Emit, class... Ahead>
 INLINE void product_block(Left left, Right right, Index steps, Index column, Emit emit, Ahead... ahead) {
   Vec<T> sums[N][V] = {};
@@ -17,6 +28,7 @@ INLINE void product_block(Left left, Right right, Index steps, Index column, Emi
     UNROLL for (int n = 0; n < N; ++n) {
       const auto entry = *right(step, column + n);
       UNROLL for (int v = 0; v < V; ++v) sums[n][v] = multiply_add(sums[n][v], vectors[v], entry);
+      UNROLL for (int v = 0; v < V; ++v) finish(sums[n][v]);
     }
   }
   UNROLL for (int n = 0; n < N; ++n) {

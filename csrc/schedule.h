@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "pairs.h"
+#include "threads.h"
 #include "worker.h"
 
 // Consecutive runs for each thread, of about equal cost. A row is never split, so one thread owns its gradient.

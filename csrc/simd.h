@@ -7,7 +7,12 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))
+// Unrolls a loop of fixed length, so that its arrays stay in registers.
+#if defined(__clang__)
+#define UNROLL _Pragma("unroll")
+#else
 #define UNROLL _Pragma("GCC unroll 24")
+#endif
 
 // Declares the members that Python fills in. ops/library.py builds its own struct from this text, so the two agree.
 #define SHARED(...) \
@@ -21,7 +26,7 @@ using Index = std::int64_t;
 constexpr int kBytes = 64, kColumns = 8;
 #elif defined(__AVX2__)
 constexpr int kBytes = 32, kColumns = 4;
-#elif defined(__aarch64__)
+#elif defined(__aarch64__)  // NEON
 constexpr int kBytes = 16, kColumns = 8;
 #else
 constexpr int kBytes = 16, kColumns = 4;

@@ -4,6 +4,7 @@
 
 #include "decoding.h"
 #include "dense.h"
+#include "threads.h"
 
 // The narrow views have one head. Each head of k and v serves `group` heads of q. Python fills it in by position.
 struct StepCall {

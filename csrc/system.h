@@ -1,11 +1,10 @@
-// Memory and threads.
+// Memory, and the processor's modes. What one system lacks is left out there.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 #include <memory>
 #include <new>
-#include <thread>
 #include <vector>
 
 #if defined(__linux__)
@@ -53,26 +52,3 @@ struct FlushSubnormals {
   ~FlushSubnormals() { _mm_setcsr(saved); }
 #endif
 };
-
-// Runs task(0) to task(parts - 1) at once. Tasks must not throw. OpenMP lends PyTorch's own team of threads,
-// whole: asking for a smaller one would end the others.
-template <class Task>
-void in_parallel(Index parts, Task task) {
-  auto run = [&](Index part) {
-    [[maybe_unused]] FlushSubnormals flush;
-    task(part);
-  };
-  if (parts == 1) return run(0);
-#if defined(_OPENMP)
-#pragma omp parallel for schedule(static, 1)
-  for (Index part = 0; part < parts; ++part) run(part);
-#else
-  struct Threads : std::vector<std::thread> {
-    ~Threads() {
-      for (auto& thread : *this) thread.join();
-    }
-  } threads;
-  for (Index part = 1; part < parts; ++part) threads.emplace_back(run, part);
-  run(0);
-#endif
-}

@@ -6,7 +6,7 @@
 #include <complex>
 #include <deque>
 
-#include "system.h"
+#include "threads.h"
 
 // (batch, tokens, channels), with the channels contiguous.
 struct Rows {

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from translution.cli import main
+from translution.ops import library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -13,6 +14,23 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=library.INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    if request.param not in library.libraries():
+        pytest.skip(f"this processor does not run {request.param}")
+    monkeypatch.setenv("TRANSLUTION_ISA", request.param)
+    library.kernels.cache_clear()
+    yield
+    library.kernels.cache_clear()
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

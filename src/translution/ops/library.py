@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,40 @@ import translution
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _SCALARS = {"Index": ctypes.c_int64, "double": ctypes.c_double}
+_REMEDY = (
+    "Install GCC or Clang (on macOS: xcode-select --install), or name another compiler in CXX, "
+    "then install translution again with pip's --force-reinstall --no-deps --no-cache-dir"
+)
 
 
 @cache
 def libraries() -> dict[str, ctypes.CDLL]:
     """The kernels for each instruction set that this processor runs, slowest first. OSError says why there are none."""
     # An editable install spreads the package over two folders.
-    roots = [Path(root, "kernels") for root in translution.__path__]
-    for folder in [Path(os.environ["TRANSLUTION_KERNELS"])] if "TRANSLUTION_KERNELS" in os.environ else roots:
+    folders = [Path(root, "kernels") for root in translution.__path__]
+    if chosen := os.environ.get("TRANSLUTION_KERNELS"):
+        folders = [Path(chosen)]
+    for folder in folders:
         if (folder / "libbaseline.so").is_file():
-            names = INSTRUCTION_SETS[: ctypes.CDLL(str(folder / "libbaseline.so")).processor_level() + 1]
-            return {name: ctypes.CDLL(str(folder / f"lib{name}.so")) for name in names}
-    raise OSError("the CPU kernels were not built; install GCC or Clang, then reinstall translution")
+            return _load(folder)
+        if (log := folder / "failure.txt").is_file():  # written by CMakeLists.txt
+            cause = log.read_text(encoding="utf-8", errors="replace").partition("\n")[0]
+            raise OSError(f"the CPU kernels were not built, as {cause} (the log is {log}). {_REMEDY}")
+    if chosen:
+        raise OSError(f"TRANSLUTION_KERNELS names {chosen}, which holds no libbaseline.so")
+    raise OSError("this install has no CPU kernels, which pip builds on Linux and macOS")
+
+
+def _load(folder: Path) -> dict[str, ctypes.CDLL]:
+    level = ctypes.CDLL(str(folder / "libbaseline.so")).processor_level()
+    paths = {name: folder / f"lib{name}.so" for name in INSTRUCTION_SETS[: level + 1]}
+    loaded = {name: ctypes.CDLL(str(path)) for name, path in paths.items() if path.is_file()}
+    # A search from PyTorch's own module finds the OpenMP runtime that it uses, even if the process has others.
+    with suppress(AttributeError):  # it has none, so the kernels start their own threads
+        runtime = ctypes.CDLL(torch._C.__file__)
+        for library in loaded.values():
+            library.lend_threads(runtime.GOMP_parallel, runtime.omp_get_thread_num, runtime.omp_get_num_threads)
+    return loaded
 
 
 def instruction_set() -> str:
