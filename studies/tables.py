@@ -3,7 +3,8 @@
     python studies/tables.py [COMPARISON...]
 
 Each folder of `translution compare` that is given is first copied to figures/, under the folder's name. A page asks
-for a table with `<!-- figures: NAME -->` or `<!-- figures: NAME VIEW -->`, and for a picture by showing `NAME.svg`.
+for a table with `<!-- figures: headline -->`, `<!-- figures: paper -->` or `<!-- figures: NAME... +COLUMN... -->`,
+which sets those studies side by side. It asks for a picture by showing `NAME.svg`.
 """
 
 import json
@@ -11,32 +12,40 @@ import re
 import statistics
 import sys
 from collections.abc import Iterator
+from html import escape
 from pathlib import Path
 
-from translution.comparison.charts import Series, chart, short
+from translution.comparison.charts import Series, chart
 from translution.comparison.results import RESULTS, Record, read_results, summary
 from translution.comparison.table import cells, quality_title
 from translution.report.text import markdown_table
 
 HERE = Path(__file__).resolve().parent
 PAGES = [HERE.parent / "README.md", *sorted(HERE.parent.glob("docs/*.md"))]
-TABLE = re.compile(r"(<!-- figures: ([\w-]+)(?: (\w+))? -->\n)(?:\|.*\n)*")
+TABLE = re.compile(r"(<!-- figures: (.*?) -->\n)(?:\|.*\n)*")
 PICTURE = re.compile(r"\]\((?:docs/)?([\w-]+)\.svg\)")
-STYLE = (
-    "text{font:11px sans-serif;fill:currentColor}circle{fill:currentColor}"
-    "path{stroke:currentColor;stroke-width:1.5}.grid{stroke:#ddd;stroke-width:1}"
-    ".label text{font:10px monospace}.leader{stroke-width:.5}"
-)
 
 # Test accuracy in arXiv 2510.10060, for vit-a: static to static, dynamic to dynamic, and static to dynamic.
 PUBLISHED = {"attention": (98.48, 92.64, 18.18), "alpha": (98.48, 97.31, 34.90), "translution": (98.60, 97.35, 36.40)}
 
 HEADLINE = {
-    "depthwise-bytes": "WikiText-2 bytes, dim 64 × 2 (perplexity)",
-    "depthwise-larger": "the same, dim 128 × 4",
-    "depthwise-muon": "the same, dim 64 × 2, with Muon",
-    "depthwise-bpe": "WikiText-2 in 4,096 BPE tokens (perplexity)",
-    "depthwise-cifar": "CIFAR-10, dim 48 × 3 (accuracy)",
+    "depthwise-bytes": "bytes, dim 64 × 2",
+    "depthwise-muon": "the same, with Muon",
+    "depthwise-bytes-long": "the same, AdamW, ten times as long",
+    "depthwise-larger": "bytes, dim 128 × 4",
+    "depthwise-bpe": "4,096 BPE tokens, dim 64 × 2",
+    "depthwise-cifar": "CIFAR-10, dim 48 × 3",
+    "depthwise-cifar-long": "the same, ten times as long",
+}
+# The title of a study's score, where it stands beside another's.
+TITLES = {
+    "equal-terms-cifar": "CIFAR-10 accuracy",
+    "equal-terms-text": "WikiText-2 perplexity",
+    "mixers-mnist": "Dynamic MNIST accuracy",
+    "mixers-text": "WikiText-2 perplexity",
+    "sst2-scratch": "from scratch",
+    "sst2-pretrained": "pre-trained",
+    "pretraining": "masked perplexity",
 }
 
 Lines = list[list[str]]
@@ -55,18 +64,27 @@ def finished(name: str) -> Record:
     return results | {"entries": [entry for entry in results["entries"] if entry["status"] == "done"]}
 
 
-def whole(results: Record) -> Lines:
-    """The table that `compare` prints, with each entry's epochs."""
-    titles, rows = cells(results)
-    lines = [titles, *([cell.text for cell in row] for row in rows)]
-    epochs = ["epochs", *(f"{entry['epochs']:.2g}" for entry in results["entries"])]
-    place = titles.index("steps")
-    return [[*line[:place], n, *line[place:]] for line, n in zip(lines, epochs, strict=True)]
+def by_entry(name: str) -> dict[str, dict[str, str]]:
+    """The table that `compare` prints, by entry and title."""
+    titles, rows = cells(finished(name))
+    return {row[0].text: {title: cell.text for title, cell in zip(titles, row, strict=True)} for row in rows}
 
 
-def paper(results: Record) -> Lines:
+def side_by_side(words: list[str]) -> Lines:
+    """Each study's score, followed by the columns whose titles start with a `+word`."""
+    studies = {name: by_entry(name) for name in words if name[0] != "+"}
+    more, columns = tuple(word[1:] for word in words if word[0] == "+"), []
+    for name, rows in studies.items():
+        _, score, *others = next(iter(rows.values()))
+        columns += [(rows, score, TITLES.get(name, score)), *((rows, t, t) for t in others if t.startswith(more))]
+    entries = dict.fromkeys(entry for rows in studies.values() for entry in rows)
+    lines = ([entry, *(rows.get(entry, {}).get(title, "") for rows, title, _ in columns)] for entry in entries)
+    return [["mixer", *(shown for _, _, shown in columns)], *lines]
+
+
+def paper() -> Lines:
     """The MNIST study in the paper's layout, with the published figures in brackets."""
-    entries = {entry["name"]: entry for entry in results["entries"]}
+    entries = {entry["name"]: entry for entry in finished("mnist")["entries"]}
     columns = [("static", "test"), ("dynamic", "test"), ("static", "moved")]
 
     def cell(model: str, column: int) -> str:
@@ -80,64 +98,50 @@ def paper(results: Record) -> Lines:
     return [titles, *([model, *(cell(model, column) for column in range(3))] for model in models)]
 
 
-def timed(results: Record) -> Lines:
-    """A comparison at equal time, with the rates that were tried and the processor time that the runs took."""
-    titles, rows = cells(results)
-    kept = [*range(titles.index("seeds") + 1), titles.index("parameters"), titles.index("steps")]
-
-    def more(entry: Record) -> list[str]:
-        tried = sorted(trial["rate"] for trial in entry["search"]) or [entry["rate"]]
-        rates = ", ".join(f"**{rate:g}**" if rate == entry["rate"] else f"{rate:g}" for rate in tried)
-        return [rates, f"{statistics.fmean(run['cpu_seconds'] for run in entry['runs']):,.0f}"]
-
-    lines = ([*(row[n].text for n in kept), *more(entry)] for row, entry in zip(rows, results["entries"], strict=True))
-    return [[*(titles[n] for n in kept), "rates", "CPU seconds"], *lines]
-
-
 def headline() -> Lines:
-    """The depthwise layer and its rivals, with a row for each study that has figures."""
-    mixers, lines = ["depthwise", "RoPE", "Primer"], []
+    """The depthwise layer and its rivals, with a row for each study."""
+    mixers, lines = ["depthwise", "RoPE", "Primer", "hybrid"], []
     for name, title in HEADLINE.items():
-        if (HERE / "figures" / f"{name}.json").exists():
-            scores = {row[0].text: row[1].text for row in cells(finished(name))[1]}
-            lines.append([title, *(scores.get(mixer, "") for mixer in mixers)])
-    return [["data and model", *mixers], *lines]
+        rows, entries = by_entry(name), {entry["name"]: entry for entry in finished(name)["entries"]}
+        scores = ([*rows[mixer].values()][1] if mixer in rows else "" for mixer in mixers)
+        seconds = " / ".join(f"{cpu_seconds(entries[mixer]):,.0f}" for mixer in mixers[:2])
+        lines.append([title, *scores, rows["depthwise"]["steps"], seconds])
+    return [["data and model", *mixers, "steps", "CPU seconds"], *lines]
 
 
-def label(entry: Record) -> str:
-    """A matched entry with a long name goes by what it was given."""
-    given = {"time": f"{entry['steps']:,} steps", "parameters": f"dim {entry['dim']}"}.get(entry["options"]["match"])
-    return f"{entry['mixer']}, {given}" if given and len(entry["name"]) > 25 else entry["name"]
+def cpu_seconds(entry: Record) -> float:
+    return statistics.fmean(run["cpu_seconds"] for run in entry["runs"])
 
 
-def picture(results: Record) -> str:
-    """Each entry's score against the time that its training took."""
-    dots, cpu = [], all(run.get("cpu_seconds") for entry in results["entries"] for run in entry["runs"])
-    for number, entry in enumerate(results["entries"]):
-        score = summary(entry, results["split"], results["metric"])
-        seconds = statistics.fmean(run["cpu_seconds" if cpu else "seconds"] for run in entry["runs"])
-        if score and seconds:
-            dots.append(Series(number, label(entry), [(seconds, score[0])], score[1]))
-    show = (lambda y: f"{100 * y:.4g}%") if results["metric"] == "accuracy" else short
-    opening, _, marks = chart(
-        dots, f"{'CPU ' * cpu}seconds a run", quality_title(results), log_x=True, show_y=show
-    ).partition(">")
-    backdrop = f'<style>{STYLE}</style><rect width="100%" height="100%" fill="white"/>'
-    return f'{opening} xmlns="http://www.w3.org/2000/svg" width="700" color="black">{backdrop}{marks}\n'
+def picture(results: Record, path: Path) -> str:
+    """Each entry's score against its training time. It is drawn anew only if those changed, as matplotlibs differ."""
+    dots = [
+        Series(number, entry["name"], [(cpu_seconds(entry), score[0])], score[1])
+        for number, entry in enumerate(results["entries"])
+        if (score := summary(entry, results["split"], results["metric"]))
+    ]
+    figures = "; ".join(f"{dot.name}: {dot.points[0][1]:.4g} after {dot.points[0][0]:.0f} s" for dot in dots)
+    description = f"<desc>{escape(figures)}</desc>"
+    if path.exists() and description in (drawn := path.read_text(encoding="utf-8")):
+        return drawn
+    opening, _, marks = chart(dots, "CPU seconds a run", quality_title(results)).partition(">")
+    backdrop = '<rect width="100%" height="100%" fill="white"/>'
+    return f'{opening} xmlns="http://www.w3.org/2000/svg" width="700" color="black">{description}{backdrop}{marks}\n'
 
 
 def generated() -> Iterator[tuple[Path, str]]:
     """Every page and picture, with the text that the stored figures give it."""
 
     def table(match: re.Match[str]) -> str:
-        view = {None: whole, "paper": paper, "timed": timed}[match[3]]
-        return match[1] + markdown_table(headline() if match[2] == "headline" else view(finished(match[2])), left=1)
+        view = {"headline": headline, "paper": paper}.get(match[2])
+        return match[1] + markdown_table(view() if view else side_by_side(match[2].split()), left=1)
 
     for path in PAGES:
         page = path.read_text(encoding="utf-8")
         yield path, TABLE.sub(table, page)
         for name in PICTURE.findall(page):
-            yield HERE.parent / "docs" / f"{name}.svg", picture(finished(name))
+            file = HERE.parent / "docs" / f"{name}.svg"
+            yield file, picture(finished(name), file)
 
 
 if __name__ == "__main__":

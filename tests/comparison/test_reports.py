@@ -2,7 +2,10 @@
 
 import csv
 import json
+import re
 import shutil
+import sys
+from html import unescape
 from itertools import combinations
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from playwright.sync_api import sync_playwright
 
 from training import tiny
 from translution import compare
+from translution.comparison.charts import Series, chart
 from translution.comparison.page import page as render
 from translution.comparison.results import read_results
 from translution.comparison.verdict import verdict
@@ -39,6 +43,22 @@ def test_no_cell_of_the_csv_is_a_formula(out, separator):
     assert separator == ";" or [row[0].replace("'", "") for row in rows[2:]] == NAMES[1:]
 
 
+@pytest.mark.parametrize("name", ["$\\frac{1$ and $x^2$", '<g id="entry-7-name">', "#010203 --> &lt;", "漢字", "_a"])
+@pytest.mark.filterwarnings("error")
+def test_a_name_in_a_chart_stays_text(name):
+    svg = chart([Series(0, name, [(1, 2)], 0.5), Series(1, "a\n\udcff", [(1, 0), (2, 3)])], "x", "y", log_x=True)
+    shown = re.findall(r'class="name"><title>[^<]*</title><text [^>]*>([^<]*)</text>', svg)
+    assert [*map(unescape, shown)] == [name, "a\\n\\udcff"] and 'data-entry="7"' not in svg
+
+
+def test_without_matplotlib_the_page_says_what_its_charts_need(monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    out = request.getfixturevalue("out")
+    page = (out / "index.html").read_text("utf-8")
+    assert page.count("needs the plots extra") == 5 and "<svg" not in page and "<table>" in page
+    assert [entry["status"] for entry in read_results(out / "results.json")["entries"]] == ["done"] * 3 + ["failed"]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 def test_the_page_in_a_browser(out):
@@ -54,7 +74,7 @@ def test_the_page_in_a_browser(out):
         assert page.title() == page.inner_text("h1") == MARKUP and names.all_inner_texts() == NAMES
         assert page.locator("img, b").count() == 0 and "+<b>.csv" in page.inner_text("body")
         assert "plain failed: taps must be" in page.inner_text(".error")
-        assert page.locator("svg").count() == 5 and page.locator("circle").count() == 9
+        assert page.locator("svg").count() == 5 and page.locator(".marks use").count() == 9
         assert page.locator("h1 + .verdict p").all_inner_texts() == verdict(read_results(out / "results.json"))
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
@@ -63,7 +83,7 @@ def test_the_page_in_a_browser(out):
             assert names.all_inner_texts() == [NAMES[index] for index in order]
 
         names.nth(1).hover()
-        assert page.locator("svg .lit title").all_text_contents() == [NAMES[1]] * 5
+        assert page.locator("svg .marks.lit title").all_text_contents() == [NAMES[1]] * 5
         assert requests == [page.url] and faults == []
         browser.close()
 
@@ -76,8 +96,8 @@ def test_every_dot_of_a_crowded_chart_has_a_label_that_covers_no_other():
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page()
         page.set_content(render(results))
-        for chart in page.locator("svg").all()[:3]:
-            boxes = [label.bounding_box() for label in chart.locator(".label text").all()]
+        for drawn in page.locator("svg").all()[:3]:
+            boxes = [label.bounding_box() for label in drawn.locator(".name text").all()]
             assert len(boxes) == len(results["entries"]) and all(boxes)
             for a, b in combinations(boxes, 2):
                 sides = ("x", "width"), ("y", "height")

@@ -1,16 +1,33 @@
-"""Charts as inline SVG. Each entry's marks carry its number, so that the page can light them up together."""
+"""Charts as inline SVG, drawn by matplotlib. An entry's marks carry its number, so the page can light them up."""
 
-import math
+import colorsys
+import io
+import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Sequence
 from html import escape
-from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-WIDTH, HEIGHT = 560, 380
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 24, 12, 44
-_LETTER, _LINE = 6.1, 13  # of a label, in pixels of a monospaced font
-_LONGEST_LABEL = 30
+from translution.report.text import printable
+
+_INK = "#010203"  # stands for the page's own colour of text, light or dark
+_STYLE = {
+    "svg.fonttype": "none",  # text stays text
+    "svg.hashsalt": "translution",  # the same figures give the same file
+    "text.parse_math": False,  # a $ in a user's text is a dollar sign
+    "font.family": ["monospace"],
+    "font.monospace": ["DejaVu Sans Mono"],
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.14,
+    **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"), _INK),
+}
+# In points. The names stand in a column on the right.
+_WIDTH, _LEFT, _TOP, _BOTTOM, _LOWEST_PLOT, _LETTER, _LINE, _LEADER = 560, 66, 10, 42, 260, 6.1, 14, 22
+_LONGEST_NAME = 30  # in letters of ordinary width
 
 
 class Series(NamedTuple):
@@ -20,32 +37,9 @@ class Series(NamedTuple):
     spread: float | None = None  # of a single point's y
 
 
-class _Scale:
-    def __init__(self, values: Sequence[float], start: float, stop: float, log: bool) -> None:
-        self.log, self.start, self.stop = log and min(values) > 0, start, stop
-        low, high = self._warp(min(values)), self._warp(max(values))
-        margin = 0.05 * (high - low) or 0.05 * abs(high) or 1
-        self.low, self.high = low - margin, high + margin
-
-    def _warp(self, value: float) -> float:
-        return math.log10(value) if self.log else value
-
-    def __call__(self, value: float) -> float:
-        return round(self.start + (self._warp(value) - self.low) / (self.high - self.low) * (self.stop - self.start), 1)
-
-    def ticks(self) -> list[float]:
-        if self.log and self.high - self.low > 1:
-            factors = (1, 2, 5) if self.high - self.low < 2.5 else (1,)
-            found = [f * 10.0**power for power in range(math.floor(self.low), math.ceil(self.high)) for f in factors]
-            return [tick for tick in found if self.low <= math.log10(tick) <= self.high][:: 1 + len(found) // 12]
-        low, high = (10**self.low, 10**self.high) if self.log else (self.low, self.high)
-        unit = 10.0 ** math.floor(math.log10((high - low) / 6))
-        step = next(f * unit for f in (1, 2, 5, 10) if (high - low) / (f * unit) <= 7)
-        return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
-
-
 def colour(number: int) -> str:
-    return f"hsl({(215 + 137.5 * number) % 360:.0f} 65% {(42, 54, 34)[number % 3]}%)"
+    parts = colorsys.hls_to_rgb((215 + 137.5 * number) % 360 / 360, (0.42, 0.54, 0.34)[number % 3], 0.65)
+    return "#" + "".join(f"{round(255 * part):02x}" for part in parts)
 
 
 def short(value: float) -> str:
@@ -56,51 +50,110 @@ def short(value: float) -> str:
 def chart(
     series: Sequence[Series], x_title: str, y_title: str, *, log_x: bool = False, show_y: Callable[[float], str] = short
 ) -> str:
-    """A line for each series, or a labelled dot for one that has a single point. Empty if there is nothing to draw."""
-    series = [one for one in series if one.points]
+    """A named line for each series, or a dot for one that has a single point. Empty if there is nothing to draw."""
+    series, title = [one for one in series if one.points], escape(f"{y_title} against {x_title}")
     if not series:
         return ""
-    heights = [y + side * (one.spread or 0) for one in series for _, y in one.points for side in (-1, 1)]
-    x = _Scale([point[0] for one in series for point in one.points], _LEFT, WIDTH - _RIGHT, log_x)
-    y = _Scale(heights, HEIGHT - _BOTTOM, _TOP, show_y is short and max(heights) > 10 * min(heights))
-    parts = []
-    for tick in x.ticks():
-        parts.append(f'<path class="grid" d="M{x(tick)} {y.start}V{y.stop}"/>')
-        parts.append(_text(x(tick), y.start + 16, short(tick), "middle"))
-    for tick in y.ticks():
-        parts.append(f'<path class="grid" d="M{x.start} {y(tick)}H{x.stop}"/>')
-        parts.append(_text(x.start - 6, y(tick) + 4, show_y(tick), "end"))
-    parts.append(_text((x.start + x.stop) / 2, HEIGHT - 6, x_title, "middle"))
-    parts.append(f'<g transform="rotate(-90)">{_text(-(y.start + y.stop) / 2, 12, y_title, "middle")}</g>')
-    taken = [(x(a) - 4, x(a) + 4, y(b)) for one in series if len(one.points) == 1 for a, b in one.points]
+    try:
+        from matplotlib import style
+    except ImportError:
+        return f"<p>The chart of {title} needs the plots extra: <code>pip install matplotlib</code></p>"
+    with style.context(["default", _STYLE]), warnings.catch_warnings(), io.StringIO() as file:
+        warnings.filterwarnings(
+            "ignore", "Glyph .* missing|Matplotlib currently does not support"
+        )  # a browser draws them
+        figure = _draw(series, x_title, y_title, log_x, show_y)
+        figure.savefig(
+            file, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+        return _inline(file.getvalue(), title, {one.number: one.name for one in series})
+
+
+def _draw(series: Sequence[Series], x_title: str, y_title: str, log_x: bool, show_y: Callable[[float], str]) -> Any:
+    from matplotlib.figure import Figure
+
+    names = [_shortened(one.name) for one in series]
+    across, up = (
+        _WIDTH - _LEFT - _LEADER - _LETTER * (1 + max(map(_letters, names))),
+        max(_LOWEST_PLOT, _LINE * len(series)),
+    )
+    height = _BOTTOM + up + _TOP
+    figure = Figure((_WIDTH / 72, height / 72), dpi=72)
+    axes = figure.add_axes(
+        (_LEFT / _WIDTH, _BOTTOM / height, across / _WIDTH, up / height), xlabel=x_title, ylabel=y_title
+    )
     for one in series:
-        if len(one.points) > 1:
-            marks = f'<polyline points="{" ".join(f"{x(a)},{y(b)}" for a, b in one.points)}"/>'
-        else:
-            (a, b), spread = one.points[0], one.spread or 0
-            marks = f'<path d="M{x(a)} {y(b - spread)}V{y(b + spread)}"/><circle cx="{x(a)}" cy="{y(b)}" r="4"/>'
-            marks += _label(one.name, x(a), y(b), taken)
-        title = f"<title>{escape(one.name)}</title>"
-        parts.append(f'<g data-entry="{one.number}" style="color:{colour(one.number)}">{title}{marks}</g>')
-    label = escape(f"{y_title} against {x_title}")
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+        x, y = zip(*one.points, strict=True)
+        axes.plot(x, y, "o" if len(x) == 1 else "-", color=colour(one.number), gid=f"entry-{one.number}-marks")
+        if one.spread:
+            bar = [y[0] - one.spread, y[0] + one.spread]
+            axes.plot(x * 2, bar, color=colour(one.number), gid=f"entry-{one.number}-spread")
+    (left, low), (right, high) = axes.dataLim.get_points()
+    _scale(axes, "x", log_x and 0 < 10 * left < right, short)
+    _scale(axes, "y", show_y is short and 0 < 10 * low < high, show_y)
+    axes.autoscale_view()
+    ends = axes.transData.transform([one.points[-1] for one in series])
+    places, column = _apart(ends[:, 1].tolist(), _BOTTOM + up), _LEFT + across + _LEADER
+    for one, name, (x, y), place in zip(series, names, ends, places, strict=True):
+        own: dict[str, Any] = {"color": colour(one.number), "transform": figure.transFigure, "clip_on": False}
+        leader = [at / _WIDTH for at in (x, column - _LEADER, column - 3)], [at / height for at in (y, y, place)]
+        axes.plot(*leader, ":", linewidth=0.6, scalex=False, scaley=False, gid=f"entry-{one.number}-leader", **own)
+        axes.text(column / _WIDTH, place / height, name, va="center_baseline", gid=f"entry-{one.number}-name", **own)
+    return figure
 
 
-def _label(name: str, x: float, y: float, taken: list[tuple[float, float, float]]) -> str:
-    """A dot's name, in the nearest place where it covers nothing. With no such place it shows only when pointed at."""
-    name = name if len(name) <= _LONGEST_LABEL else f"{name[:12]}…{name[13 - _LONGEST_LABEL :]}"
-    width = _LETTER * sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in name)
-    shifts = sorted(product((0, 40, 120, 240), range(-HEIGHT, HEIGHT, 2)), key=lambda shift: math.hypot(*shift))
-    for across, down in shifts:
-        for end, left in ((x + 7 + across, x + 7 + across), (x - 7 - across, x - 7 - across - width)):
-            height = y + down
-            inside = _LEFT <= left <= WIDTH - width and _TOP <= height <= HEIGHT - _BOTTOM - 4
-            if inside and all(left + width < a or b < left or abs(height - other) >= _LINE for a, b, other in taken):
-                taken.append((left, left + width, height))
-                leader = f'<path class="leader" d="M{x} {y}L{end:.1f} {height:.1f}"/>' * bool(across or abs(down) > 6)
-                return f'{leader}<g class="label">{_text(left, height + 3, name, "start")}</g>'
-    return f'<g class="label crowded">{_text(min(x + 7, WIDTH - width), y + 3, name, "start")}</g>'
+def _scale(axes: Any, name: str, log: bool, show: Callable[[float], str]) -> None:
+    from matplotlib import ticker
+
+    axes.set(**{f"{name}scale": "log" if log else "linear"})
+    axis = getattr(axes, f"{name}axis")
+    low, high = axis.get_data_interval()
+    axis.set_major_locator(
+        ticker.LogLocator(subs=(1, 3) if high < 1000 * low else (1,))
+        if log
+        else ticker.MaxNLocator(5, steps=(1, 2, 5, 10))
+    )
+    axis.set_minor_locator(ticker.NullLocator())
+    axis.set_major_formatter(lambda value, _: show(value))
 
 
-def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+def _apart(heights: list[float], top: float) -> list[float]:
+    """Places near these heights and in their order, at least a line apart."""
+    order, places, lowest = sorted(range(len(heights)), key=heights.__getitem__), [*heights], float(_BOTTOM)
+    for rank, index in enumerate(order):
+        places[index] = min(max(heights[index], lowest), top - _LINE * (len(order) - 1 - rank))
+        lowest = places[index] + _LINE
+    return places
+
+
+def _letters(name: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in name)
+
+
+def _shortened(name: str) -> str:
+    whole = name = printable(name)
+    kept = _LONGEST_NAME
+    while _letters(name) > _LONGEST_NAME:
+        kept -= 1
+        name = f"{whole[: kept * 2 // 5]}…{whole[kept * 2 // 5 - kept :]}"
+    return name
+
+
+def _inline(svg: str, title: str, names: dict[int, str]) -> str:
+    """Fits matplotlib's file to a page. It has escaped all text, so only its own tags can match here."""
+
+    def group(match: re.Match[str]) -> str:
+        number, part = match.groups()
+        return f'<g data-entry="{number}" class="{part}"><title>{escape(names[int(number)])}</title>'
+
+    svg = re.sub(
+        r'<g id="[^"]*"', lambda tag: tag[0] if 'id="entry-' in tag[0] else "<g", svg
+    )  # a page's ids are unique
+    svg = re.sub(r"<[^>]*>", lambda tag: _restyled(tag[0]), svg)
+    ((box, marks),) = re.findall(r'<svg [^>]*(viewBox="[^"]*")[^>]*>(.*)', svg, re.DOTALL)
+    marks = re.sub(r'<g id="entry-(\d+)-(\w+)">', group, re.sub(r">\s*\n\s*<", "><", marks))
+    return f'<svg {box} role="img" aria-label="{title}">{marks.strip()}'
+
+
+def _restyled(tag: str) -> str:
+    return tag.replace(_INK, "currentColor").replace("'DejaVu Sans Mono'", "monospace").replace("xlink:href", "href")
