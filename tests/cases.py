@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from translution import AlphaTranslution, Translution
+from translution.ops.pairs.definition import Form
 
 SUBSETS = ["", "q", "k", "v", "qk", "qv", "kv", "qkv"]
 SHARING = ("none", "clip", "log", "wrap", "absolute", "none")
@@ -77,3 +78,26 @@ def assert_matches_reference(layer, x, backend, **call):
     expected = results(layer, x, "reference", torch.float64, **call)
     assert_agrees(results(layer, x, backend, torch.float64, **call), expected, 1e-11)
     assert_agrees(results(layer, x, backend, torch.float32, **call), expected, 2e-5)
+
+
+def run_job(backend, job, plan, heads, weights=None, xq=None, xk=None, tq=None, tk=None):
+    """The gradients that one job of a backend gives, without the Nones."""
+    return [x for x in backend.run(Form(job, plan, heads, (weights, xq, xk, tq, tk))) if x is not None]
+
+
+def every_job(backend, plan, heads, weights, xq, xk, grad, tq, tk):
+    """The scores and their four gradients, then the values and their three."""
+    return [
+        *run_job(backend, "scores_forward", plan, heads, None, xq, xk, tq, tk),
+        *run_job(backend, "scores_backward", plan, heads, weights, xq, xk, tq, tk),
+        *run_job(backend, "values_forward", plan, heads, weights, None, xk, None, tk),
+        *run_job(backend, "values_backward", plan, heads, weights, grad, xk, None, tk),
+    ]
+
+
+def scores_by(backend, plan, xq, xk, tq, tk, heads):
+    return run_job(backend, "scores_forward", plan, heads, None, xq, xk, tq, tk)[0]
+
+
+def values_by(backend, plan, weights, x, table):
+    return run_job(backend, "values_forward", plan, weights.shape[1], weights, None, x, None, table)[0]

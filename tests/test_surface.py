@@ -29,7 +29,7 @@ INNER_KEYWORDS = (
     "cache=None",
     "queries=",
     "last_only=",
-    "**internal",
+    "extras=",
 )  # of `forward`: they serve generation, and may change
 
 

@@ -10,7 +10,7 @@ from translution import AlphaTranslution, Translution, list_mixers
 from translution.bench import decoding, layers, measure, rivals, scaling
 from translution.bench.cases import SUITES
 from translution.cli import main
-from translution.ops import native
+from translution.ops.pairs import native
 
 CPU = torch.device("cpu")
 
@@ -51,8 +51,10 @@ def test_mistakes(flags, message, capsys):
 
 @pytest.mark.parametrize("factor", [1.01, torch.nan])
 def test_a_wrong_kernel_is_never_timed(monkeypatch, factor):
-    right = native.values_backward
-    monkeypatch.setattr(native, "values_backward", lambda *args: [grad * factor for grad in right(*args)])
+    def wrong(form, kept, right=native.run):
+        return [x * factor if x is not None and form.job == "values_backward" else x for x in right(form, kept)]
+
+    monkeypatch.setattr(native, "run", wrong)
     with pytest.raises(RuntimeError, match="off from the reference"):
         layers.check(Translution(8, 2, 5), torch.randn(3, 5, 8, requires_grad=True), torch.float32)
 

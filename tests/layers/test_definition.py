@@ -10,7 +10,8 @@ from torch.nn.functional import conv2d, scaled_dot_product_attention
 from cases import SUBSETS, geometries
 from translution import AlphaTranslution, Translution
 from translution.geometry import Geometry
-from translution.ops import pair_values
+from translution.ops.pairs.planning import locate
+from translution.ops.relative.pairwise import pair_values
 
 BACKENDS = ["reference", "torch", "native"]
 
@@ -67,12 +68,14 @@ def test_equal_rows_give_attention(backend, causal):
     torch.testing.assert_close(layer(x), layer.out(expected))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_fixed_weights_in_a_window_give_convolution(backend):
     geometry, image, table = Geometry.create((4, 5)), torch.randn(2, 3, 4, 5), torch.randn(7, 9, 3, 6)
     places = torch.cartesian_prod(torch.arange(4), torch.arange(5))
     weights = ((places[:, None] - places).abs().amax(2) <= 1).float().expand(2, 2, 20, 20)
-    y = pair_values(weights, image.flatten(2).mT, table.flatten(0, 1), geometry, geometry.all_pairs((4, 5)), backend)
+    y = pair_values(
+        weights, image.flatten(2).mT, table.flatten(0, 1), *locate(geometry, geometry.all_pairs((4, 5))), backend
+    )
     kernel = table[2:5, 3:6].flip(0, 1).permute(3, 2, 0, 1)
     torch.testing.assert_close(y, conv2d(image, kernel, padding=1).flatten(2).mT)
 

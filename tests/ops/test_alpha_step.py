@@ -11,8 +11,8 @@ from translution import AlphaTranslution
 from translution.geometry import Geometry, Pairs, Region
 from translution.layers import alpha_step
 from translution.layers.core.cache import Cache
-from translution.ops.relative.definition import Operand, Tables
-from translution.ops.relative.operator import relative_attention
+from translution.ops.relative import definition, step
+from translution.ops.relative.definition import Problem
 
 
 @torch.no_grad()
@@ -54,14 +54,15 @@ def test_far_keys_that_share_a_row(instruction_set, threads, keys, rank, sharing
     threads(3)
     geometry, width = Geometry.create(32, causal=True, sharing=sharing, radius=2), 4 * rank
     shapes = (4, 1), (2, keys), (2, keys)
-    operands = [Operand(torch.randn(3, heads, tokens, 7), torch.randn(3, tokens, width)) for heads, tokens in shapes]
-    tables = Tables(4, *[torch.randn(geometry.rows, width, width) / width if x in relative else None for x in "qkv"])
+    dense = [torch.randn(3, heads, tokens, 7) for heads, tokens in shapes]
+    narrow = [torch.randn(3, tokens, width) for _, tokens in shapes]
+    tables = [torch.randn(geometry.rows, width, width) / width if x in relative else None for x in "qkv"]
     mask = (torch.rand(3, 1, 1, keys) >= hidden) | (torch.arange(keys) == keys - 1)
     pairs = Pairs(geometry, Region((keys,), (keys - 1, keys), ((0, keys),)), mask)
+    problem = Problem(pairs, 4, 0.5, *dense, *narrow, *tables)
     with torch.no_grad():
-        found = relative_attention(*operands, tables, pairs, scale=0.5)
-        expected = relative_attention(*operands, tables, pairs, scale=0.5, backend="reference")
-    assert found.path == "decoding step"
+        assert step.supports(problem)
+        found, expected = step.attend(problem), definition.attend(problem)
     torch.testing.assert_close(found[:2], expected[:2], rtol=1e-4, atol=1e-5)
 
 

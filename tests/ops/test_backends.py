@@ -7,20 +7,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cases import assert_agrees, assert_matches_reference, layers, results
+from cases import assert_agrees, assert_matches_reference, every_job, layers, results, values_by
 from translution import AlphaTranslution, Translution
-from translution.geometry import Geometry, Pairs, Region, blocks, plan_pairs
-from translution.ops import dispatch, library, native
-from translution.ops.pairs import planning, portable
-from translution.ops.relative import blockwise, definition, dense, kept
-from translution.ops.relative.definition import Operand, Problem, Tables
+from translution.geometry import Geometry, Pairs, Region, plan_pairs
+from translution.geometry import pairs as blocks
+from translution.ops import kernel, library
+from translution.ops.pairs import native, planning, portable
+from translution.ops.relative import definition, dense, operator
+from translution.ops.relative.definition import Problem
 
 
 @pytest.fixture
 def every_row_far(monkeypatch):
     monkeypatch.setattr(planning, "_CPU_CALL_COST", -1e12)
-    for name in ("_check_scores", "_check_values"):
-        monkeypatch.setattr(planning, name, getattr(planning, name).__wrapped__)
+    monkeypatch.setattr(planning, "_checked", planning._checked.__wrapped__)
 
 
 @settings(max_examples=100)
@@ -101,8 +101,7 @@ def test_dense_branch(instruction_set, tokens, head_dim, mask_shape, spread):
 
     def run(attend, dtype):
         q, k, v, xq, xk, xv, tables = leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
-        operands = Operand(q[:, :, 3:], xq[:, 3:]), Operand(k, xk), Operand(v, xv)
-        outputs = attend(Problem(*operands, Tables(3, *tables), pairs, 0.3, 0.0, "native", False))[:2]
+        outputs = attend(Problem(pairs, 3, 0.3, q[:, :, 3:], k, v, xq[:, 3:], xk, xv, *tables))[:2]
         return dict(enumerate([*outputs, *torch.autograd.grad(outputs, leaves, [x.to(dtype) for x in upstream])]))
 
     assert_agrees(run(dense.attend, torch.float32), run(definition.attend, torch.float64), 5e-5)
@@ -128,30 +127,25 @@ def test_bfloat16_products(instruction_set, threads, dim, head_dim, batch, relat
 
     def run(backend, dtype):
         xq, xk, weights, grad = (x.to(dtype) for x in inputs)
-        yield backend.scores_forward(plan, xq, xk, tq, tk, 2)
-        yield from (x for x in backend.scores_backward(plan, weights, xq, xk, tq, tk) if x is not None)
-        yield backend.values_forward(plan, weights, xk, tk)
-        yield from backend.values_backward(plan, grad, weights, xk, tk)
+        return every_job(backend, plan, 2, weights, xq, xk, grad, tq, tk)
 
     for found, expected in zip(run(native, torch.bfloat16), run(portable, torch.float32), strict=True):
-        assert torch.equal(found, expected.to(found.dtype))
+        assert torch.equal(found, expected)
 
 
 def test_bfloat16_instructions_run_where_they_are_fast(instruction_set):
     """They round the table, which the float32 ones do not."""
     geometry, x, table = Geometry.create(9), torch.ones(4, 9, 64).bfloat16(), torch.ones(17, 64, 64)
     table[:, :32], table[:, 32:] = 1 + 2**-10, -1
-    found = native.values_forward(
-        plan_pairs(geometry, geometry.all_pairs((9,))), x[:, None, :, :9].contiguous(), x, table
-    )
+    found = values_by(native, plan_pairs(geometry, geometry.all_pairs((9,))), x[:, None, :, :9].contiguous(), x, table)
     assert found.unique().tolist() == [0 if library.kernels().fast_bfloat16() else 9 / 32]
 
 
-@pytest.mark.parametrize("budget", [0, 100_000, kept.MOST_BYTES])
+@pytest.mark.parametrize("budget", [0, 100_000, native.MOST_KEPT])
 @pytest.mark.parametrize(("batch", "relative"), [(3, "qkv"), (16, "qkv"), (131, "qkv"), (5, "kv"), (5, "qv")])
 def test_kept_projections_at_any_budget_and_threads(instruction_set, threads, monkeypatch, budget, batch, relative):
-    monkeypatch.setattr(kept, "MOST_BYTES", budget)
-    monkeypatch.setattr(kept, "NARROWEST", 1)
+    monkeypatch.setattr(native, "MOST_KEPT", budget)
+    monkeypatch.setattr(native, "NARROWEST", 1)
     layer, x = Translution(40, 2, (2, 3), class_token=True, relative=relative), torch.randn(batch, 7, 40)
     expected = results(layer, x, "reference", torch.float64)
     threads(3)
@@ -161,7 +155,7 @@ def test_kept_projections_at_any_budget_and_threads(instruction_set, threads, mo
 
 def test_kept_projections_stay_within_their_budget(monkeypatch):
     def saved_bytes(budget):
-        monkeypatch.setattr(kept, "MOST_BYTES", budget)
+        monkeypatch.setattr(native, "MOST_KEPT", budget)
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
             Translution(96, 2, 9)(torch.randn(40, 9, 96))
@@ -222,8 +216,8 @@ def test_query_blocks_equal_one_block(case):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"UNBLOCKED_TOKENS": 3, "SMALLEST_BLOCK": 1, "LARGEST_BLOCK": 4}.items():
             patch.setattr(blocks, name, value)
-        patch.setattr(blockwise, "UNBLOCKED_TOKENS", 6)
-        patch.setattr(blockwise, "PIECE", 5)
+        patch.setattr(operator, "UNBLOCKED_TOKENS", 6)
+        patch.setattr(operator, "PIECE", 5)
         assert_agrees(results(layer, x, "native", torch.float64, **call), expected, 1e-11)
 
 
@@ -246,8 +240,8 @@ def test_training_follows_the_reference(kind):
 
 
 def test_without_kernels_auto_warns_once_and_native_raises(monkeypatch):
-    monkeypatch.setattr(native, "unsupported", lambda device, dtype: "no compiler here")
-    dispatch.warn_once.cache_clear()
+    monkeypatch.setattr(library, "unsupported", lambda device, dtype: "no compiler here")
+    kernel.warn_once.cache_clear()
     layer, x = Translution(4, 2, 3), torch.randn(2, 3, 4)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

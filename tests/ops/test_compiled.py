@@ -7,10 +7,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from cases import assert_agrees, layers, results
 from translution import AlphaTranslution, create_mixer
-from translution.geometry import Geometry, Pairs, blocks
-from translution.ops.pairs import primitives
+from translution.geometry import Geometry, Pairs
+from translution.geometry import pairs as blocks
 from translution.ops.relative import compiled, definition
-from translution.ops.relative.definition import Operand, Problem, Tables
+from translution.ops.relative.definition import Problem
 
 LENGTHS = range(1100, 2201, 100)
 
@@ -62,7 +62,7 @@ def test_a_bias_gets_its_gradient(tiny_blocks, shape):
     geometry = Geometry.create(10, class_token=True, max_distance=1)
     x, tables, bias = inputs = [torch.randn(size).requires_grad_() for size in [(2, 11, 4), (3, 6, 4, 4), shape]]
     pairs = Pairs(geometry, geometry.all_pairs((10,)), None, bias)
-    problem = Problem(*[Operand(None, x)] * 3, Tables(2, *tables), pairs, 0.5)
+    problem = Problem(pairs, 2, 0.5, None, None, None, x, x, x, *tables)
     found, expected = (
         torch.autograd.grad(path.attend(problem).per_pair.square().sum(), inputs, retain_graph=True)
         for path in (compiled, definition)
@@ -91,6 +91,6 @@ def test_autocast(tiny_blocks):
 
 def test_inductor_keeps_every_op_out_of_cuda_graphs():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("translution::")]
-    assert len(names) == 6 and torch.Tag.cudagraph_unsafe in primitives.TAGS
+    assert len(names) == 6
     for name in names:
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.translution, name.partition("::")[2]).default.tags

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cases import geometries
-from translution.geometry import Geometry, Region, Workload, blocks, plan_pairs, query_blocks
-from translution.geometry.cache import PLANS, SizedCache
+from translution.geometry import Geometry, Region, plan_pairs, query_blocks
+from translution.geometry import pairs as blocks
+from translution.geometry.plan import PLANS, Workload, spell_out
 from translution.ops.pairs import portable
 from translution.ops.pairs.upload import row_counts
 
@@ -77,7 +78,8 @@ def test_rows_and_plan_follow_the_rules(case, data):
     for region in (geometry.all_pairs(grid), Region(grid, (low, high), ((a, b), (c, d)))):
         keys = [token for span in region.keys for token in range(*span)]
         planned = [
-            ((i + region.queries[0], keys[j]), row) for row, i, j in plan_pairs(geometry, region).pairs().tolist()
+            ((i + region.queries[0], keys[j]), row)
+            for row, i, j in spell_out(plan_pairs(geometry, region).runs).tolist()
         ]
         wanted = [((i, j), row) for (i, j), row in expected.items() if i in range(*region.queries) and j in keys]
         assert sorted(planned) == sorted(wanted)
@@ -123,12 +125,11 @@ def test_500_lengths_leave_under_64_mb_of_plans():
         assert [row_counts(plan).sum(), portable._cuts(plan, x, x)[0][0] > 0] == [length**2, True]
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 64e6 and held < 1.1 * PLANS.nbytes + 1e6
+    assert held < 64e6 and held < 1.1 * PLANS.currsize + 1e6
 
 
-def test_the_cache_drops_what_was_used_least_recently():
-    cache, made = SizedCache(3.5e6), []
-    for key in "abcadab":
-        cache.get(key, lambda key=key: made.append(key) or torch.empty(250_000))
-    assert "".join(made) == "abcdb" and 3e6 < cache.nbytes < 3.5e6
-    assert cache.get("huge", lambda: torch.empty(10**7)) is cache.get("huge", list)
+def test_what_outgrows_the_cache_is_kept_alone():
+    geometry = Geometry.create(3)
+    plan = plan_pairs(geometry, geometry.all_pairs((3,)))
+    huge = plan.derived("huge", lambda: torch.empty(10**9, device="meta"))
+    assert plan.derived("huge", list) is huge and len(PLANS) == 1

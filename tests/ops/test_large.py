@@ -5,8 +5,11 @@ import mmap
 import pytest
 import torch
 
+from cases import values_by
 from translution.geometry import Geometry, Region, plan_pairs
-from translution.ops import native, pair_scores, pair_values
+from translution.ops.pairs import native
+from translution.ops.pairs.planning import locate
+from translution.ops.relative.pairwise import pair_scores, pair_values
 
 
 def untouched(*shape):
@@ -21,9 +24,9 @@ def test_a_table_past_32_bits(backend):
     table[-4:].normal_()
     x, weights = torch.randn(2, 4, width), torch.randn(2, 1, 1, 4)
     projected = torch.einsum("bji,jio->bjo", x, table[-4:].flip(0))
-    values = pair_values(weights, x, table, geometry, region, backend)
+    values = pair_values(weights, x, table, *locate(geometry, region), backend)
     torch.testing.assert_close(values, weights[:, 0] @ projected, atol=1e-3, rtol=0)
-    scores = pair_scores(x[:, :1], x, None, table, 1, geometry, region, backend)
+    scores = pair_scores(x[:, :1], x, None, table, 1, *locate(geometry, region), backend)
     torch.testing.assert_close(scores[:, 0], x[:, :1] @ projected.mT, atol=1e-3, rtol=0)
 
 
@@ -34,5 +37,5 @@ def test_weights_past_32_bits():
     plan = type(plan)(geometry, plan.region, plan.runs * [1, 1, 1, 0] + [0, length - 2, length - 2, 2], ())
     weights[:, 0, -1, -1] = torch.randn(batch)
     x, table = torch.randn(batch, length, 1), torch.randn(1, 1, 1)
-    out = native.values_forward(plan, weights, x, table)
+    out = values_by(native, plan, weights, x, table)
     torch.testing.assert_close(out[:, -1, 0], weights[:, 0, -1, -1] * x[:, -1, 0] * table.item())

@@ -7,11 +7,9 @@ from hypothesis import strategies as st
 
 from cases import assert_agrees, assert_matches_reference, results
 from translution import AlphaTranslution, Translution, create_mixer
-from translution.geometry import Geometry, Pairs
+from translution.geometry import Geometry
 from translution.interop.branch import Branch
-from translution.ops import relative_attention
-from translution.ops.relative import far_field, operator
-from translution.ops.relative.definition import Operand, Tables
+from translution.ops.relative import attention, definition, dense, far_field, pairwise, step
 
 
 @pytest.fixture
@@ -19,8 +17,9 @@ def ran(monkeypatch, threads):
     """The names of the paths as they run."""
     names = []
     threads(1)
-    for name, path in operator.PATHS.items():
-        monkeypatch.setitem(operator.PATHS, name, lambda problem, n=name, p=path: names.append(n) or p(problem))
+    paths = {"attention": attention, "definition": definition, "dense kernel": dense, "far field": far_field}
+    for name, path in {**paths, "pairwise": pairwise, "decoding step": step}.items():
+        monkeypatch.setattr(path, "attend", lambda problem, n=name, run=path.attend: names.append(n) or run(problem))
     return names
 
 
@@ -47,13 +46,6 @@ def ran(monkeypatch, threads):
 def test_the_path_that_runs(ran, mixer, tokens, path):
     create_mixer(mixer, 8, 2, 20, causal=True)(torch.randn(2, tokens, 8))
     assert ran == [path]
-
-
-def test_the_result_names_its_path():
-    geometry, x = Geometry.create(3), Operand(per_pair=torch.randn(1, 3, 4))
-    arguments = x, x, x, Tables(2, *torch.randn(3, 5, 4, 4)), Pairs(geometry, geometry.all_pairs((3,)))
-    assert relative_attention(*arguments, scale=1).path == "pairwise"
-    assert relative_attention(*arguments, scale=1, backend="reference").path == "definition"
 
 
 @pytest.mark.parametrize(("queries", "path"), [(300, "far field"), (20, "dense kernel"), (1, "decoding step")])

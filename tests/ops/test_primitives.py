@@ -5,8 +5,10 @@ import dataclasses
 import pytest
 import torch
 
+from cases import values_by
 from translution.geometry import Geometry, plan_pairs
-from translution.ops import native, pair_scores, pair_values
+from translution.ops.pairs import native
+from translution.ops.relative.pairwise import pair_scores, pair_values
 
 GEOMETRY = Geometry.create((2, 2), class_token=True)
 REGION, FLAT = GEOMETRY.all_pairs((2, 2)), [2, 2, 0, 5, 0, 5]
@@ -30,12 +32,12 @@ class TestEachBackend:
     @pytest.mark.parametrize("relative", ["qk", "q", "k"])
     def test_scores(self, backend, relative):
         inputs = score_inputs(relative)
-        assert torch.autograd.gradcheck(lambda *x: pair_scores(*x, 2, GEOMETRY, REGION, backend), inputs)
+        assert torch.autograd.gradcheck(lambda *x: pair_scores(*x, 2, GEOMETRY.text, FLAT, backend), inputs)
         torch.library.opcheck(torch.ops.translution.pair_scores, (*inputs, 2, GEOMETRY.text, FLAT, backend))
 
     def test_values(self, backend):
         inputs = value_inputs()
-        assert torch.autograd.gradcheck(lambda *x: pair_values(*x, GEOMETRY, REGION, backend), inputs)
+        assert torch.autograd.gradcheck(lambda *x: pair_values(*x, GEOMETRY.text, FLAT, backend), inputs)
         torch.library.opcheck(torch.ops.translution.pair_values, (*inputs, GEOMETRY.text, FLAT, backend))
 
     def test_backward_ops(self, backend):
@@ -47,17 +49,18 @@ class TestEachBackend:
 
     def test_strided_inputs(self, backend):
         inputs = [x.mT.contiguous().mT for x in value_inputs()]
-        expected = pair_values(*inputs, GEOMETRY, REGION, "reference")
-        torch.testing.assert_close(pair_values(*inputs, GEOMETRY, REGION, backend), expected)
+        expected = pair_values(*(x.contiguous() for x in inputs), GEOMETRY.text, FLAT, "torch")
+        torch.testing.assert_close(pair_values(*inputs, GEOMETRY.text, FLAT, backend), expected)
 
 
 @pytest.mark.parametrize(
     ("index", "value", "message"),
     [
         (0, rand(2, 4, 3), r"queries must have shape \(2, 5, 3\), got \(2, 4, 3\)"),
-        (1, rand(1, 5, 3), r"keys must have shape \(2, 5, 3\), got \(1, 5, 3\)"),
-        (1, rand(2, 5, 3).float(), "must be torch.float64, got torch.float32"),
-        (2, rand(11, 3, 4), r"shape \(12, any, any\), got \(11, 3, 4\)"),
+        (1, rand(1, 5, 3), r"queries must have shape \(1, 5, 3\), got \(2, 5, 3\)"),
+        (0, rand(2, 5, 3).float(), "must be torch.float64, got torch.float32"),
+        (2, rand(11, 3, 4), r"shape \(12, 3, 4\), got \(11, 3, 4\)"),
+        (2, rand(12, 3), r"a table of \(rows, in, out\)"),
         (3, rand(12, 3, 2), r"shape \(12, 3, 4\), got \(12, 3, 2\)"),
         (3, rand(12, 3, 4).long(), "got torch.int64"),
         (3, None, r"keys must have shape \(2, 5, 4\)"),
@@ -89,4 +92,4 @@ def test_kernels_refuse_a_plan_out_of_bounds(column, value):
     runs = plan.runs.copy()
     runs[-1, column] = value
     with pytest.raises(ValueError, match="plan does not fit"):
-        native.values_forward(dataclasses.replace(plan, runs=runs), *value_inputs())
+        values_by(native, dataclasses.replace(plan, runs=runs), *value_inputs())

@@ -16,11 +16,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from translution.geometry import Geometry, Neighbours, Stencil, plan_pairs
+from translution.geometry import Geometry, plan_pairs
+from translution.geometry.stencil import Stencil
 from translution.ops.pairs import triton as backend
+from translution.ops.pairs.definition import JOBS, KEYS, QUERIES, Form
 from translution.ops.pairs.triton import launch, tiles, tuning
-from translution.ops.pairs.triton.schedule import KEYS, QUERIES
 from translution.ops.window import triton as window
+from translution.ops.window.definition import Window
 
 
 class AbsentChip:
@@ -65,12 +67,13 @@ def build(case, kernel, programs, *arguments, **options):
 def compile_windows(x, heads, rank):
     """The convolution with RoPE, RoPE alone, and the gated sum."""
     grid, width = [(196,), (14, 14), (4, 7, 7)][rank - 1], x.shape[2]
-    near = Neighbours(Stencil.of_radius(Geometry.create(grid, class_token=True), 1, 1), grid, (0, 197))
-    wide, weight, rope = x.repeat(1, 1, 4), torch.empty(3**rank, 4 * width, device="meta"), (width // heads, 0)
+    near = Window(Stencil.of_radius(Geometry.create(grid, class_token=True), 1, 1), grid, (0, 197), (width,))
+    turned = near._replace(widths=(width,) * 4, head_dim=width // heads)
+    wide, weight = x.repeat(1, 1, 4), torch.empty(3**rank, 4 * width, device="meta")
     for taps in (weight, None):
-        window.backward(window.forward(wide, taps, near, (width,) * 4, rope), wide, taps, near, rope)
-    inputs = x.float(), weight[:, :width], near
-    window.backward(window.forward(*inputs, (width,), base=x, gate=x), *inputs, gate=x)
+        window.backward(window.forward(wide, taps, None, None, turned), wide, taps, None, turned)
+    inputs = x.float(), weight[:, :width]
+    window.backward(window.forward(*inputs, x, x, near), *inputs, x, near)
 
 
 def compile_case(dtype, width, heads, batch, which):
@@ -83,13 +86,11 @@ def compile_case(dtype, width, heads, batch, which):
     if which.startswith("window"):
         return compile_windows(x, heads, int(which[-1]))
     if which == "first":
-        backend.scores_forward(plan, x, x, table, table, heads)
-        backend.scores_backward(plan, weights, x, x, table, table)
-        backend.values_forward(plan, weights, x, table)
-        backend.values_backward(plan, x, weights, x, table)
+        for job in JOBS:
+            backend.run(Form(job, plan, heads, (weights, x, x, table if "scores" in job else None, table)))
         return
-    call = launch.Call(plan, x, table, heads)
-    queries, keys, weights = call.side(QUERIES, x, table), call.side(KEYS, x, table), call.by_pair(weights)
+    call = launch.Call(Form("scores_backward", plan, heads, (weights, x, x, table, table)))
+    queries, keys, weights = call.side(QUERIES), call.side(KEYS), call.by_pair(weights)
     largest = {  # each kernel with all its tables, which takes the most shared memory
         "pair_dots": (queries, keys),
         "weighted_sums": (weights, keys),

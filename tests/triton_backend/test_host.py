@@ -12,18 +12,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cases import assert_agrees, geometries, results
+from cases import assert_agrees, every_job, geometries, results
 from translution import Translution
 from translution.geometry import Geometry, plan_pairs
-from translution.geometry.cache import PLANS
+from translution.geometry.plan import PLANS, spell_out
 from translution.ops import dispatch
-from translution.ops.errors import KernelError
+from translution.ops import kernel as binding
+from translution.ops.kernel import KernelError
 from translution.ops.pairs import portable, upload
 from translution.ops.pairs import triton as kernels
 from translution.ops.pairs.triton import schedule, tiles, tuning
 
 CPU = torch.device("cpu")
-FUNCTIONS = ("scores_forward", "scores_backward", "values_forward", "values_backward")
 
 
 def assert_cover(segments, counts):
@@ -50,11 +50,11 @@ def test_schedules_hold_each_pair_once(case, side, group, wanted):
     own = np.repeat(np.arange(len(steps.counts)), steps.counts)[step] * group + member
     rows, partner = steps.rows.numpy()[step] + schedule.used_rows(plan).start, steps.partners.numpy()[step, member]
     found = np.stack([rows, *((partner, own) if side else (own, partner))], 1)
-    assert sorted(found.tolist()) == sorted(plan.pairs().tolist())
+    assert sorted(found.tolist()) == sorted(spell_out(plan.runs).tolist())
     assert_cover(segments, steps.counts)
     pairs, segments = schedule.by_row(plan, CPU, wanted, 1)
     assert_cover(segments, pairs.counts)
-    assert np.array_equal(torch.stack(pairs.tokens, 1), plan.pairs()[:, 1:])
+    assert np.array_equal(torch.stack(pairs.tokens, 1), spell_out(plan.runs)[:, 1:])
 
 
 def test_the_lines_of_a_grid_share_their_steps():
@@ -69,7 +69,7 @@ def test_the_host_keeps_nothing_for_each_pair_of_a_long_input():
     plan = plan_pairs(geometry, geometry.all_pairs((4096,)))
     assert len(schedule.by_row(plan, meta, 512, 256)[0].tokens[0]) == plan.pair_count == 4096 * 4097 // 2
     assert len(schedule.by_token(plan, 1, 2, meta, 512)[0].rows) > plan.pair_count / 2
-    assert PLANS.nbytes < 1e6
+    assert PLANS.currsize < 1e6
 
 
 @pytest.fixture
@@ -87,9 +87,7 @@ def launches(monkeypatch):
             torch.empty(batch, tokens, 192, dtype=dtype, device="meta"),
             torch.empty(geometry.rows, 192, 192, device="meta"),
         )
-        weights = kernels.scores_forward(plan, x, x, table, table, 3)
-        kernels.scores_backward(plan, weights, x, x, table, table)
-        kernels.values_backward(plan, kernels.values_forward(plan, weights, x, table), weights, x, table)
+        every_job(kernels, plan, 3, x.new_empty(batch, 3, tokens, tokens), x, x, x, table, table)
         return list(seen)
 
     return step
@@ -172,12 +170,11 @@ class TestFallback:
     @pytest.fixture(autouse=True)
     def stand_in(self, monkeypatch):
         monkeypatch.setitem(dispatch._FASTEST, "cpu", "triton")
-        monkeypatch.setattr(dispatch, "_first_failure", {})
+        monkeypatch.setattr(binding, "_first_failure", [])
         monkeypatch.setattr(kernels, "unsupported", lambda device, dtype: None)
-        for name in FUNCTIONS:
-            monkeypatch.setattr(kernels, name, getattr(portable, name))
+        monkeypatch.setattr(kernels, "run", portable.run)
         dispatch._first_use.cache_clear()
-        dispatch.warn_once.cache_clear()
+        binding.warn_once.cache_clear()
         yield
         dispatch._first_use.cache_clear()
 
@@ -200,18 +197,20 @@ class TestFallback:
 
     @pytest.mark.parametrize("factor", [1.1, torch.nan])
     def test_wrong_results(self, monkeypatch, factor):
-        monkeypatch.setattr(kernels, "values_forward", lambda *inputs: portable.values_forward(*inputs) * factor)
-        self.assert_falls_back("its values differed")
+        def wrong(form):
+            return [x * factor if x is not None and form.job == "values_forward" else x for x in portable.run(form)]
+
+        monkeypatch.setattr(kernels, "run", wrong)
+        self.assert_falls_back("a result differed")
 
     @pytest.mark.parametrize("after_the_check", [False, True])
     def test_failed_builds(self, monkeypatch, after_the_check):
-        def fail(*inputs):
-            raise KernelError(f"no compiler for {len(inputs)} arguments")
+        def fail(form):
+            raise KernelError(f"no compiler for {form.job}")
 
         if after_the_check:
             assert dispatch.resolve("auto", CPU, torch.float32) == "triton"
-        for name in FUNCTIONS:
-            monkeypatch.setattr(kernels, name, fail)
+        monkeypatch.setattr(kernels, "run", fail)
         self.assert_falls_back("no compiler")
 
 

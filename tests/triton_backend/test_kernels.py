@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from cases import assert_agrees, layers, results
+from cases import assert_agrees, every_job, layers, results, scores_by, values_by
 from gpu_figures import run as gpu
 from gpu_figures import sweep, targets
 from translution import AlphaTranslution, Translution
@@ -19,10 +19,11 @@ from translution.bench import measure
 from translution.bench.cases import Case
 from translution.geometry import Geometry, PairPlan, plan_pairs
 from translution.layers.core.cache import Cache
-from translution.ops import dispatch, probe
+from translution.ops import dispatch
 from translution.ops.pairs import portable
 from translution.ops.pairs import triton as kernels
 from translution.ops.pairs.triton import schedule, tiles, tuning
+from translution.ops.relative.pairwise import pair_scores
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [pytest.mark.usefixtures("hostile_memory"), *[pytest.mark.gpu] * (not INTERPRETED)]
@@ -56,16 +57,7 @@ def problem(grid, batch, heads, width_in, width_out, dtype, device, **options):
     def run(backend=kernels, dtype=dtype):
         (xq, xk), grad, weights = (x.to(dtype) for x in inputs)
         tq, tk = tables.to(torch.promote_types(dtype, torch.float32))
-        return dict(
-            enumerate(
-                [
-                    backend.scores_forward(plan, xq, xk, tq, tk, heads),
-                    *backend.scores_backward(plan, weights, xq, xk, tq, tk),
-                    backend.values_forward(plan, weights, xk, tk),
-                    *backend.values_backward(plan, grad, weights, xk, tk),
-                ]
-            )
-        )
+        return dict(enumerate(every_job(backend, plan, heads, weights, xq, xk, grad, tq, tk)))
 
     return run
 
@@ -122,15 +114,12 @@ def test_one_query_and_a_smaller_grid_leave_other_rows_zero(device, no_first_use
     assert_layer_agrees(layer.cpu(), torch.randn(3, 3, 13), device, grid=(2, 1))
 
 
-def test_a_plan_without_runs(device):
-    geometry = Geometry.create(2)
-    plan = PairPlan(geometry, geometry.all_pairs((2,)), np.empty((0, 4), np.int64), ())
-    x, weights, table = (torch.ones(shape, device=device) for shape in [(1, 2, 4), (1, 1, 2, 2), (3, 4, 4)])
-    found = [kernels.scores_forward(plan, x, x, table, table, 1), kernels.values_forward(plan, weights, x, table)]
-    found += [*kernels.scores_backward(plan, weights, x, x, table, table)]
-    found += [*kernels.values_backward(plan, x, weights, x, table)]
-    assert [y.shape for y in found] == [y.shape for y in (weights, x, x, x, table, table, weights, x, table)]
-    assert not any(y.any() for y in found)
+def test_a_plan_without_runs(device, no_first_use_check):
+    layer = Translution(4, 1, 8, sharing="clip", radius=1, max_distance=0, backend="triton").to(device)
+    x, region = torch.ones(1, 2, 4, device=device, requires_grad=True), [8, 0, 2, 4, 6]
+    scores = pair_scores(x, x, layer.q_table, layer.k_table, 1, layer.geometry.text, region, "triton")
+    found = scores, *torch.autograd.grad(scores.sum(), [x, layer.q_table])
+    assert [y.shape for y in found] == [(1, 1, 2, 2), x.shape, layer.q_table.shape] and not any(y.any() for y in found)
 
 
 def every_tile(kind):
@@ -213,8 +202,8 @@ def test_a_table_past_32_bits(device):
     plan = PairPlan(geometry, geometry.all_pairs((2,)), np.array([[0, 0, 0, 1], [rows - 1, 1, 1, 1]]), ())
     x, weights = torch.randn(2, 2, width).to(table), torch.ones(2, 1, 2, 2).to(table)
     projected = torch.einsum("bti,tio->bto", x.float(), table[[0, -1]].float())
-    actual = {"values": kernels.values_forward(plan, weights, x, table)}
-    actual["scores"] = kernels.scores_forward(plan, x, x, None, table, 1)[:, 0].diagonal(0, 1, 2)
+    actual = {"values": values_by(kernels, plan, weights, x, table)}
+    actual["scores"] = scores_by(kernels, plan, x, x, None, table, 1)[:, 0].diagonal(0, 1, 2)
     assert_agrees(actual, {"values": projected, "scores": (x * projected).sum(2)}, TOLERANCE[torch.float16])
 
 
@@ -225,7 +214,7 @@ def test_the_interpreter_refuses_bfloat16():
 
 
 @on_gpu
-@pytest.mark.parametrize("dtype", probe.TOLERANCE)
+@pytest.mark.parametrize("dtype", dispatch.TOLERANCE)
 def test_auto_picks_triton(device, dtype):
     assert dispatch.resolve("auto", device, dtype) == "triton"
 
@@ -251,9 +240,7 @@ def test_tf32_rounds_to_the_nearest_and_keeps_nan(device):
     operands = torch.ones(4, 1, 1, 1), x.view(4, 1, 1), torch.ones(1, 1, 1)
     torch.set_float32_matmul_precision("high")
     try:
-        found = kernels.values_forward(
-            plan_pairs(geometry, geometry.all_pairs((1,))), *(x.to(device) for x in operands)
-        )
+        found = values_by(kernels, plan_pairs(geometry, geometry.all_pairs((1,))), *(x.to(device) for x in operands))
     finally:
         torch.set_float32_matmul_precision("highest")
     expected = torch.tensor([1 + step, -1 - step, 1, torch.nan])
@@ -296,10 +283,10 @@ def test_huge_inputs_equal_their_last_samples(device, length, batch):
     geometry = Geometry.create(length, max_distance=1)
     plan = plan_pairs(geometry, geometry.all_pairs((length,)))
     x, table = torch.randn(batch, length, 16, device=device).half(), torch.randn(3, 16, 16, device=device) / 8
-    scores = kernels.scores_forward(plan, x, x, table, table, 2)
-    actual = {"scores": scores[-2:], "values": kernels.values_forward(plan, scores, x, table)[-2:]}
+    scores = scores_by(kernels, plan, x, x, table, table, 2)
+    actual = {"scores": scores[-2:], "values": values_by(kernels, plan, scores, x, table)[-2:]}
     x, table, scores = x[-2:].double(), table.double(), scores[-2:].double()
-    expected = portable.scores_forward(plan, x, x, table, table, 2), portable.values_forward(plan, scores, x, table)
+    expected = scores_by(portable, plan, x, x, table, table, 2), values_by(portable, plan, scores, x, table)
     assert_agrees(actual, dict(zip(actual, expected, strict=True)), TOLERANCE[torch.float16])
 
 

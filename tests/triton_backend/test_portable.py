@@ -7,8 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from translution import Translution
-from translution.ops.pairs import compute, planning
-from translution.ops.relative import pairwise
+from translution.ops import kernel
 
 PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm}
 
@@ -36,30 +35,9 @@ class Meter(TorchDispatchMode):
         self.peak = max(self.peak, self.held)
 
 
-def unwrapped(forward, backward, tensors):
-    """A primitive as its custom op would run it. The op itself hides its calls, and skips its body on this device."""
-
-    class Primitive(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *inputs):
-            *inputs, geometry, region, backend = inputs
-            inputs = (*inputs, *planning.locate(geometry, region), backend)
-            ctx.save_for_backward(*inputs[:tensors])
-            ctx.options = inputs[tensors:]
-            return forward(*inputs)
-
-        @staticmethod
-        def backward(ctx, grad):
-            return *backward(grad, *ctx.saved_tensors, *ctx.options), *[None] * len(ctx.options)
-
-    return Primitive.apply
-
-
 def test_few_large_calls_in_little_memory_and_no_waits(monkeypatch):
     """A meta tensor has no values, so any step that waited to read one would raise."""
-    monkeypatch.setattr(pairwise, "pair_scores", unwrapped(compute.scores_forward, compute.scores_backward, 4))
-    monkeypatch.setattr(pairwise, "pair_values", unwrapped(compute.values_forward, compute.values_backward, 3))
-    monkeypatch.setattr(compute, "_no_autocast", lambda x: torch.autocast("cpu", enabled=False))
+    monkeypatch.setattr(kernel, "are_real", lambda *tensors: True)  # a custom op would skip its body on this device
     layer = Translution(192, 3, (14, 14), class_token=True, backend="torch", device="meta")
     x = torch.empty(8, 197, 192, device="meta", requires_grad=True)
     with Meter([x, *layer.parameters()]) as meter:

@@ -13,7 +13,7 @@ import torch
 
 from cases import assert_agrees
 from translution import convert, create_mixer, create_model
-from translution.geometry.cache import PLANS
+from translution.geometry.plan import PLANS
 from translution.layers.registry import mixers_for
 from translution.ops import dispatch
 from translution.ops.pairs import triton as kernels
@@ -50,7 +50,7 @@ def test_mixed_lengths(on, mixer):
     layer = create_mixer(mixer, 32, 2, 64, causal=True).to(on)
     for length in (1, 37, 300, 1100, 37):
         assert_equals_the_cpu(layer, torch.randn(2, length, 32, device=on))
-    assert PLANS.nbytes <= PLANS.most_bytes
+    assert PLANS.currsize <= PLANS.most_bytes
 
 
 @everywhere

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from cases import assert_agrees, results
 from translution import DepthwiseTranslution, create_mixer
 from translution.layers.core.cache import Cache
-from translution.ops import dispatch
-from translution.ops.errors import KernelError
+from translution.ops import kernel as binding
+from translution.ops.kernel import KernelError
 from translution.ops.window import operator as window
 from translution.ops.window import triton as kernels
 
@@ -107,7 +107,7 @@ class TestTheCheckAtFirstUse:
     @pytest.fixture(autouse=True)
     def unchecked(self):
         window._checked_triton.cache_clear()
-        dispatch.warn_once.cache_clear()
+        binding.warn_once.cache_clear()
         yield
         window._checked_triton.cache_clear()
 
@@ -140,7 +140,7 @@ def test_a_build_that_fails_later_is_tried_once(device, launched, monkeypatch, b
 
     monkeypatch.setattr(kernels, "launch", launch)
     monkeypatch.setattr(kernels, "_failures", {})
-    monkeypatch.setattr(dispatch, "_first_failure", {})
+    monkeypatch.setattr(binding, "_first_failure", [])
     layer = DepthwiseTranslution(8, 2, 5)
     with pytest.warns(RuntimeWarning, match="does not build"):
         for _ in range(2):
@@ -153,11 +153,11 @@ def test_an_input_past_32_bits(device):
     if torch.cuda.mem_get_info()[0] < 30e9:
         pytest.skip("needs 30 GB")
     layer = DepthwiseTranslution(128, 2, 1024, causal=True)
-    near = window.Neighbours(layer.stencil, (1024,), (0, 1024))
+    near = window.Window(layer.stencil, (1024,), (0, 1024), layer.widths, 64)
     x, weight = torch.randn(4200, 1024, 512, device=device, dtype=torch.float16), layer.conv_weight.detach().to(device)
 
     def last(x):
-        parts = kernels.forward(x, weight, near, layer.widths, (64, 0))
-        return dict(enumerate(y[-2:].clone() for y in (*parts, kernels.backward(parts, x, weight, near, (64, 0))[0])))
+        parts = kernels.forward(x, weight, None, None, near)
+        return dict(enumerate(y[-2:].clone() for y in (*parts, kernels.backward(parts, x, weight, None, near)[0])))
 
     assert_agrees(last(x), last(x[-2:]), 0)

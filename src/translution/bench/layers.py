@@ -11,17 +11,19 @@ from torch import Tensor, nn
 from translution.bench import measure, rivals
 from translution.bench.cases import Case
 from translution.geometry import plan_pairs, query_blocks
-from translution.layers.core.dot_product import DotProductMixer
+from translution.layers.attention import Attention
 from translution.layers.core.tables import TranslutionBase
+from translution.layers.depthwise import DepthwiseTranslution
 from translution.layers.registry import build_mixer, resolve_mixers
 from translution.ops import dispatch
-from translution.ops.window import operator as window
+from translution.ops.window.definition import Window
+from translution.ops.window.operator import has_kernel
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 CHECKED_QUERIES = 16
 GATHER_LIMIT = 2e8  # elements in the gathered matrices and the per-pair vectors of one table
 
-Layer = TranslutionBase | DotProductMixer
+Layer = TranslutionBase | DepthwiseTranslution | Attention
 
 
 def build(case: Case, backend: str, device: torch.device) -> Layer:
@@ -103,7 +105,8 @@ def _backend_used(layer: Layer, x: Tensor, dtype: torch.dtype) -> str:
         return "reference"
     if isinstance(layer, TranslutionBase):
         return dispatch.resolve(layer.backend, x.device, dtype)
-    if window.choose_kernel(layer.backend, layer.stencil, x.to(dtype)) is None:
+    window = Window(layer.stencil, layer.geometry.grid, (0, 1), (), layer.head_dim, backend=layer.backend)
+    if not has_kernel(x.to(dtype), None, None, None, window):
         return "torch"
     return "native" if x.is_cpu else "triton"
 

@@ -1,11 +1,16 @@
-"""Who attends to whom in one call, and through which row of a table."""
+"""Who attends to whom in one call, and through which row of a table, and the blocks that a long call is cut into."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from translution.geometry.rules import Geometry, Region
+from translution.geometry.rules import Geometry, Region, Span
+
+UNBLOCKED_TOKENS = 1024  # up to here one block serves, unless max_distance makes most pairs idle
+BLOCK_PAIRS = 2**21
+SMALLEST_BLOCK, LARGEST_BLOCK = 128, 512
 
 
 class Pairs(NamedTuple):
@@ -49,3 +54,44 @@ class Pairs(NamedTuple):
             return x
 
         return Pairs(self.geometry, block, part(self.mask), part(self.bias), self.host)
+
+
+def block_size(geometry: Geometry, region: Region) -> int | None:
+    """The queries in a block, or None if the region is short enough to run whole."""
+    keys, reach = region.shape[1], geometry.axes[0].max_distance
+    if reach is not None and keys > 2 * (size := max(2 * SMALLEST_BLOCK, 2 * reach * math.prod(region.grid[1:]))):
+        return min(size, LARGEST_BLOCK)
+    if keys > UNBLOCKED_TOKENS:
+        return min(max(BLOCK_PAIRS // keys // 32 * 32, SMALLEST_BLOCK), LARGEST_BLOCK)  # so that lengths share plans
+    return None
+
+
+def query_blocks(geometry: Geometry, region: Region) -> list[Region]:
+    """Splits a region that has one span of keys. Each block has only the keys that it can reach."""
+    (start, stop), size = region.queries, block_size(geometry, region)
+    if size is None:
+        return [region]
+    first = max(start, int(geometry.class_token))
+    blocks = [region._replace(queries=(0, 1))] if start < first else []
+    for low in range(first, stop, size):
+        queries = low, min(low + size, stop)
+        blocks.append(Region(region.grid, queries, _reachable(geometry, region, queries)))
+    return blocks
+
+
+def _reachable(geometry: Geometry, region: Region, queries: Span) -> tuple[Span, ...]:
+    """Bounds the keys along the first axis, the only one along which tokens are consecutive."""
+    axis, first, (low, high) = geometry.axes[0], int(geometry.class_token), region.keys[0]
+    if geometry.causal:
+        high = min(high, queries[1])
+    if axis.max_distance is None:
+        return ((low, high),)
+    line, tokens = math.prod(region.grid[1:]), math.prod(region.grid)
+    start = ((queries[0] - first) // line - axis.max_distance) * line
+    stop = ((queries[1] - 1 - first) // line + 1 + axis.max_distance) * line
+    if axis.sharing == "wrap" and stop - start >= tokens:
+        return ((low, high),)
+    turns = (-tokens, 0, tokens) if axis.sharing == "wrap" else (0,)
+    spans = [(max(first + start + turn, low, first), min(first + stop + turn, high)) for turn in turns]
+    # Past the end of a short source no key is in reach, but a block must have one.
+    return tuple([span for span in [(0, first), *spans] if span[0] < span[1]]) or ((low, low + 1),)

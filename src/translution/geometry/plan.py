@@ -2,22 +2,40 @@
 
 import hashlib
 import math
+import os
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
-from translution.geometry.cache import PLANS
 from translution.geometry.rules import Geometry, Region, Span
 
 Ints = NDArray[np.int64]
 T = TypeVar("T")
 
 _FAR_ROW_BYTES = 1000  # of Python objects
+_OBJECT_BYTES = 300  # about what Python takes for an array, a tuple or a key
 _MOST_RUNS = 255
+_MOST_BYTES = max(1e6 * float(os.environ.get("TRANSLUTION_PLAN_CACHE_MB") or 48), 1)
+
+
+def _size(value: Any) -> int:
+    parts = value if isinstance(value, tuple | list) else ()
+    return _OBJECT_BYTES + int(getattr(value, "nbytes", 0)) + sum(map(_size, parts))
+
+
+# Plans, and what backends make of them, on the host and devices alike. One that outgrows the cache is kept alone.
+PLANS: LRUCache[Hashable, Any] = LRUCache(_MOST_BYTES, lambda value: min(_size(value) + 4 * _OBJECT_BYTES, _MOST_BYTES))
+
+
+@cached(PLANS, lambda key, make: key, threading.Lock())
+def _remembered(key: Hashable, make: Callable[[], Any]) -> Any:
+    return make()
 
 
 class Workload(NamedTuple):
@@ -73,18 +91,14 @@ class PairPlan:
     def _digest(self) -> bytes:
         return hashlib.sha1(self.runs.data, usedforsecurity=False).digest()
 
-    def pairs(self) -> Ints:
-        """The runs, spelled out as `(row, query, key)`, sorted by row."""
-        return _spell_out(self.runs)
-
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """Caches a backend's own form of the runs. Plans with equal runs share it, so `key` must say all the rest."""
-        return PLANS.get((self._digest, key), make)
+        return _remembered((self._digest, key), make)
 
 
 def plan_pairs(geometry: Geometry, region: Region, workload: Workload | None = None) -> PairPlan:
     """Plans a region, in time proportional to its runs. Without a workload, every pair is in the runs."""
-    return PLANS.get((geometry.text, region, workload), lambda: _plan(geometry, region, workload))
+    return _remembered((geometry.text, region, workload), lambda: _plan(geometry, region, workload))
 
 
 def _plan(geometry: Geometry, region: Region, workload: Workload | None) -> PairPlan:
@@ -122,7 +136,8 @@ def _grid_runs(geometry: Geometry, region: Region) -> Ints:
     return runs[np.argsort(runs[:, 0], kind="stable")]
 
 
-def _spell_out(runs: Ints) -> Ints:
+def spell_out(runs: Ints) -> Ints:
+    """Each pair as `(row, query, key)`."""
     lengths = runs[:, 3]
     pairs = np.repeat(runs[:, :3], lengths, axis=0)
     pairs[:, 1:] += (np.arange(len(pairs)) - np.repeat(lengths.cumsum() - lengths, lengths))[:, None]
@@ -143,7 +158,7 @@ def _span_runs(geometry: Geometry, region: Region, keys: Span) -> Ints:
         runs = np.concatenate(parts)
     runs = runs[geometry.attends(runs[:, 1], runs[:, 2], grid)]
     if geometry.absolute:
-        runs = _single(*_spell_out(runs)[:, 1:].T)
+        runs = _single(*spell_out(runs)[:, 1:].T)
     runs[:, 0] = geometry.row(runs[:, 1], runs[:, 2], grid)
     return runs
 

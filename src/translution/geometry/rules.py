@@ -50,6 +50,14 @@ def coordinates(position: Array, grid: Sequence[int]) -> list[Array]:
     return [position // math.prod(grid[axis + 1 :]) % max(size, 1) for axis, size in enumerate(grid)]
 
 
+def renumber(token: Array, grid: Sequence[int], larger: Sequence[int], first: int) -> Array:
+    """The number that a token has in a larger grid with the same origin. `first` tokens come before either grid."""
+    position: Array = 0
+    for size, coordinate in zip(larger, coordinates(token - first, grid), strict=True):
+        position = position * size + coordinate
+    return (position + first) * (token >= first)
+
+
 def per_axis(name: str, value: Any, rank: int) -> list[Any]:
     if not isinstance(value, Sequence) or isinstance(value, str):
         return [value] * rank
@@ -190,8 +198,4 @@ class Geometry:
 
     def slot(self, token: Array, grid: Sequence[int]) -> Array:
         """The number that a token of a smaller grid has in the built one."""
-        first = int(self.class_token)
-        position: Array = 0
-        for axis, coordinate in zip(self.axes, coordinates(token - first, grid), strict=True):
-            position = position * axis.size + coordinate
-        return (position + first) * (token >= first)
+        return renumber(token, grid, self.grid, int(self.class_token))

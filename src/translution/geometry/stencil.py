@@ -5,27 +5,25 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from torch import Tensor
-
 from translution import checks
-from translution.geometry.rules import Geometry, Span, per_axis
+from translution.geometry.rules import Geometry, per_axis
 
 MAX_AXES = 3
 MAX_OFFSETS = 4096
 
 
 class Stencil(NamedTuple):
-    """A box of offsets δ = query − key, from `-ahead` to `behind` on each axis. A class token has no neighbours."""
+    """A box of offsets δ = query − key, from `-ahead` to `behind` on each axis."""
 
     behind: tuple[int, ...]
     ahead: tuple[int, ...]
     causal: bool
-    class_token: bool
+    prefix: int  # class and register tokens, which come before the grid and have no neighbours
 
     @staticmethod
     def empty(geometry: Geometry) -> "Stencil":
         """The zero offset alone, on a grid of any rank."""
-        return Stencil((0,) * len(geometry.axes), (0,) * len(geometry.axes), geometry.causal, geometry.class_token)
+        return Stencil((0,) * len(geometry.axes), (0,) * len(geometry.axes), geometry.causal, int(geometry.class_token))
 
     @staticmethod
     def of_radius(geometry: Geometry, radius: int | Sequence[int | None] | None, default: int) -> "Stencil":
@@ -59,15 +57,6 @@ class Stencil(NamedTuple):
         return count * self.causal
 
 
-class Neighbours(NamedTuple):
-    """Who is near whom in one call."""
-
-    stencil: Stencil
-    grid: tuple[int, ...]
-    outputs: Span  # the tokens that get a result
-    pairs: Tensor | None = None  # (batch, outputs, tokens), True for the pairs that take part
-
-
 def _checked(geometry: Geometry, behind: list[int], ahead: list[int], given: str) -> Stencil:
     if len(geometry.axes) > MAX_AXES:
         raise ValueError(f"{given} needs a grid of at most {MAX_AXES} axes, got {geometry.grid}")
@@ -75,7 +64,7 @@ def _checked(geometry: Geometry, behind: list[int], ahead: list[int], given: str
         if axis.max_distance is not None and max(sides) > axis.max_distance:
             raise ValueError(f"{given} reaches further than max_distance={axis.max_distance}")
     ahead = [0, *ahead[1:]] if geometry.causal else ahead
-    stencil = Stencil(tuple(behind), tuple(ahead), geometry.causal, geometry.class_token)
+    stencil = Stencil(tuple(behind), tuple(ahead), geometry.causal, int(geometry.class_token))
     if (count := math.prod(stencil.shape)) > MAX_OFFSETS:
         raise ValueError(f"{given} gives a window of {count:,} offsets, past the limit of {MAX_OFFSETS:,}")
     return stencil

@@ -10,10 +10,10 @@ from torch.nn.functional import linear
 
 from translution import checks
 from translution.geometry import Geometry, Pairs, Region
-from translution.layers.alpha import alpha_attention, narrow_widths
+from translution.layers.alpha import narrow_widths
 from translution.layers.core.tables import letters_of
-from translution.ops import BACKENDS
-from translution.ops.relative.definition import Operand, Tables, join_heads
+from translution.ops import BACKENDS, relative_attention
+from translution.ops.relative.definition import Problem, join_heads
 
 Remember = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -118,17 +118,16 @@ class Branch(nn.Module):
         narrow_k, narrow_v = narrow.split_with_sizes(self.widths[1:], 2)
         # Fused attention keeps its scores in float32 too. Rounded to 8 bits, a large score is off by a whole unit.
         exact = q.dtype if torch.is_autocast_enabled(q.device.type) else torch.promote_types(q.dtype, torch.float32)
-        parts = zip((_as(exact, q), _as(exact, k), v), (narrow_q, narrow_k, narrow_v), self.widths, strict=True)
-        operands = [Operand(dense, narrow if width else None) for dense, narrow, width in parts]
-
-        def up(sums: Tensor) -> Tensor:
-            assert self.up is not None
-            return linear(sums if registers is None else sums * registers.relative, _as(x.dtype, self.up))
-
+        parts = [part if part.shape[2] else None for part in (narrow_q, narrow_k, narrow_v)]
         tables = [None if t is None else _as(x.dtype, t) for t in (self.q_table, self.k_table, self.v_table)]
-        pairs = self._pairs(q.shape[2], k.shape[2], grid, mask, causal)
-        options = {"scale": scale, "dropout": dropout_p, "backend": self.backend, "need_weights": need_weights}
-        mixed, weights = alpha_attention(operands, Tables(self.heads, *tables), pairs, up, **options)
+        head = self._pairs(q.shape[2], k.shape[2], grid, mask, causal), self.heads, scale
+        tensors = _as(exact, q), _as(exact, k), v, *parts, *tables
+        mixed, sums, weights = relative_attention(
+            Problem._make([*head, *tensors, dropout_p, self.backend, need_weights])
+        )
+        if self.up is not None:
+            mixed = mixed + linear(sums if registers is None else sums * registers.relative, _as(x.dtype, self.up))
+        weights = weights if need_weights else None
         if registers is None:
             return mixed, weights
         real = registers.places

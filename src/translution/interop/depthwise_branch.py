@@ -1,7 +1,7 @@
 """The depthwise layer's gated sum over near offsets, at a low rank, added to the output of a host's attention."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from translution import checks
-from translution.geometry import Geometry, Stencil
-
-# From queries of (queries, 1) and their keys of (queries, offsets) to whether each pair attends, for each example.
-Sees = Callable[[Tensor, Tensor], Tensor]
+from translution.geometry import Geometry
+from translution.geometry.stencil import Stencil
+from translution.ops.window.definition import Sees, Window
+from translution.ops.window.operator import window_sum
 
 
 class DepthwiseBranch(nn.Module):
@@ -53,26 +53,14 @@ class DepthwiseBranch(nn.Module):
 
     def forward(self, values: Tensor, gates: Tensor, *, grid: tuple[int, ...] | None, sees: Sees | None) -> Tensor:
         """The `gates` are those of the last tokens of `values`. A sequence needs no `grid`."""
-        decoding = gates.shape[1] == 1 and values.shape[1] == len(self.near_weight) and self.geometry.causal
-        if decoding and grid is None and sees is None:  # the values are one window, and need no search
-            neighbours = values.flip(1)[:, None]
-        else:
-            neighbours = self._neighbours(values, gates.shape[1], grid or (values.shape[1],), sees)
-        sums = (neighbours * (self.near_weight * self.rank**-0.5).to(values.dtype)).sum(2)
-        return linear(torch.addcmul(sums, sums, gates), self.up.to(sums.dtype))
-
-    def _neighbours(self, values: Tensor, queries: int, grid: tuple[int, ...], sees: Sees | None) -> Tensor:
-        """(batch, queries, offsets, rank), with zeros where there is no token to see."""
-        tokens, stencil = values.shape[1], self.stencil
-        query = torch.arange(tokens - queries, tokens, device=values.device)[:, None]
-        place = query - (tokens - math.prod(grid))
-        offset = torch.arange(stencil.skipped, math.prod(stencil.shape), device=values.device)
-        shift, own, near, stride = torch.zeros_like(offset), offset >= 0, place >= 0, 1
-        for size, extent, ahead in reversed([*zip(grid, stencil.shape, stencil.ahead, strict=True)]):
-            step, offset = offset % extent - ahead, offset // extent
-            source = place // stride % size - step
-            shift, own, stride = shift + step * stride, own & (step == 0), stride * size
-            near = near & (source >= 0) & (source < size)
-        key = query - shift * near
-        near = near | own if sees is None else (near | own) & sees(query, key)
-        return values.index_select(1, key.flatten()).unflatten(1, key.shape).where(near[..., None], 0)
+        tokens, weight = values.shape[1], (self.near_weight * self.rank**-0.5).to(values.dtype)
+        grid, gates, own = grid or (tokens,), 1 + gates, torch.zeros_like(gates)
+        if prefix := tokens - math.prod(grid):
+            numbers = torch.arange(tokens, device=values.device)[:, None]
+            alone = numbers < prefix if sees is None else (numbers < prefix) & sees(numbers, numbers)
+            own = gates * values.where(alone, 0) * weight[self.stencil.offsets.index((0,) * len(grid))]
+        stencil, outputs = self.stencil._replace(prefix=prefix), (tokens - gates.shape[1], tokens)
+        (sums,) = window_sum(
+            values, weight, Window(stencil, grid, outputs, (self.rank,), sees=sees), base=own, gate=gates
+        )
+        return linear(sums, self.up.to(sums.dtype))

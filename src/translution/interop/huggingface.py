@@ -15,8 +15,9 @@ from transformers import AttentionInterface
 
 from translution.interop import masks
 from translution.interop.caches import Rider, newest_last, own_cache, remember
-from translution.interop.depthwise_branch import DepthwiseBranch, Sees
+from translution.interop.depthwise_branch import DepthwiseBranch
 from translution.interop.host import Converted
+from translution.ops.window.definition import Sees
 
 _GRID = "translution_grid"
 

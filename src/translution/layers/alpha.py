@@ -1,33 +1,25 @@
 """The α layer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Pairs
+from translution.geometry import Geometry
+from translution.geometry.rules import Span
 from translution.layers import alpha_step
 from translution.layers.core.base import Grid
+from translution.layers.core.cache import Cache
+from translution.layers.core.call import NO_EXTRAS, Extras
 from translution.layers.core.tables import TranslutionBase
 from translution.ops import relative_attention
-from translution.ops.relative.definition import Operand, Tables, split_heads
+from translution.ops.relative.definition import split_heads
 
 
 def narrow_widths(relative: str, width: int) -> list[int]:
     """The widths of the narrow queries, keys and values: 0 for those that α with these letters lacks."""
     return [width * ("q" in relative or "k" in relative)] * 2 + [width * ("v" in relative)]
-
-
-def alpha_attention(
-    operands: Sequence[Operand], tables: Tables, pairs: Pairs, up: Callable[[Tensor], Tensor] | None, **options: Any
-) -> tuple[Tensor, Tensor | None]:
-    """The sum of the dense and the narrow branch, under one softmax, and its weights. Converted models use it too."""
-    queries, keys, values = operands
-    dense, narrow, weights, _ = relative_attention(queries, keys, values, tables, pairs, **options)
-    assert dense is not None
-    return dense if narrow is None or up is None else dense + up(narrow), weights
 
 
 class AlphaTranslution(TranslutionBase):
@@ -100,23 +92,26 @@ class AlphaTranslution(TranslutionBase):
         source: Tensor | None = None,
         source_grid: Grid | None = None,
         source_mask: Tensor | None = None,
-        **internal: Any,
+        cache: Cache | None = None,
+        queries: Span | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        call = self._prepare(x, mask, grid, source, source_grid, source_mask, **internal)
+        call = self._prepare(x, mask, grid, cache, queries, extras)
+        call = self._with_source(call, source, source_grid, source_mask, extras.value_source)
         if (decoded := alpha_step.decode(self, call)) is not None:  # all that follows, in one kernel
             return decoded
         q, k, v = (split_heads(part, self.head_dim) for part in call.project(self.proj, self._proj_widths))
         q, k = call.rotate(q, k) if self.rope else (q, k)
-        narrow_q, narrow_k, narrow_v = call.project(self.down, self._down_widths) if self.relative else [None] * 3
+        narrow = call.project(self.down, self._down_widths) if self.relative else (None, None, None)
 
         # Where there are two branches, the layer takes their mean.
-        operands = call.operands(Operand(q, narrow_q), Operand(k, narrow_k), Operand(v, narrow_v))
-        tables = Tables(self.heads, self.q_table, self.k_table, self.v_table)
-        scale = self.head_dim**-0.5 / (1 if narrow_q is None else 2)
-        up = None if narrow_v is None else self.up
-        mixed, weights = alpha_attention(operands, tables, call.pairs, up, scale=scale, **call.options)
-        return call.result(self.out(mixed if up is None else mixed * 0.5), weights)
+        scale, tables = (
+            self.head_dim**-0.5 / (1 if narrow[0] is None else 2),
+            (self.q_table, self.k_table, self.v_table),
+        )
+        dense, per_pair, weights = relative_attention(call.problem(scale, (q, k, v), narrow, tables))
+        return call.result(self.out(dense if per_pair is None else (dense + self.up(per_pair)) * 0.5), weights)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank={self.rank}"

@@ -9,7 +9,7 @@ from torch.nn.modules import module
 
 from translution.layers.core.call import Call
 from translution.ops import library, native
-from translution.ops.fused import can_run
+from translution.ops.kernel import are_real
 from translution.ops.relative import step
 
 
@@ -22,23 +22,18 @@ def _is_plain(linear: Any, biased: bool) -> bool:
 
 def decode(layer: Any, call: Call) -> Tensor | None:
     """The output of an `AlphaTranslution`, or None unless this is a plain step of one with all three tables."""
-    x, cache, pairs, options = call.inputs[0], call.cache, call.pairs, call.options
+    x, cache, pairs, (dropout, backend, need_weights) = call.inputs[0], call.cache, call.pairs, call.options
     if cache is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
         return None
-    if layer.rope or layer.relative != "qkv" or options["dropout"] or options["need_weights"] or call.outputs:
+    if layer.rope or layer.relative != "qkv" or dropout or need_weights or call.outputs or pairs.mask is not None:
         return None
-    if (
-        pairs.mask is not None
-        or pairs.bias is not None
-        or module._global_forward_hooks
-        or module._global_forward_pre_hooks
-    ):
+    if pairs.bias is not None or module._global_forward_hooks or module._global_forward_pre_hooks:
         return None
     linears = proj, down, up, out = layer.proj, layer.down, layer.up, layer.out
     if x.shape[1] != 1 or len(x) > step.LARGEST_BATCH or not all(_is_plain(part, part is out) for part in linears):
         return None
     weights = layer.q_table, layer.k_table, layer.v_table, proj.weight, down.weight, up.weight, out.weight, out.bias
-    if not can_run(options["backend"], x, *weights):
+    if not (are_real(x, *weights) and native.takes(backend, native.FLOAT32, x, *weights)):
         return None
 
     (batch, _, dim), heads, inner, width = x.shape, layer.heads, layer.inner, layer.rank * layer.heads

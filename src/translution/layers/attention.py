@@ -4,22 +4,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Stencil
-from translution.geometry.rules import is_unset
+from translution.geometry import Geometry
+from translution.geometry.rules import Span, is_unset
+from translution.geometry.stencil import Stencil
 from translution.layers.core.base import Grid
-from translution.layers.core.dot_product import DotProductMixer
+from translution.layers.core.cache import Cache
+from translution.layers.core.call import NO_EXTRAS, Extras
+from translution.layers.core.softmax import SoftmaxMixer
 from translution.layers.rivals.positions import POSITION_TERMS, sharing_of
-from translution.ops import relative_attention, rope
-from translution.ops.relative.blockwise import in_blocks
-from translution.ops.relative.definition import Operand, Problem, split_heads
+from translution.ops import BACKENDS, rope
+from translution.ops.relative.definition import split_heads
+from translution.ops.relative.operator import in_blocks, relative_attention
+from translution.ops.window.operator import window_sum
 
 POSITIONS = ("absolute", "none", "rope", *POSITION_TERMS)
 
 
-class Attention(DotProductMixer):
+class Attention(SoftmaxMixer):
     """Multi-head attention, on fused kernels unless its positions change the scores pair by pair.
 
     `position="absolute"` asks the model for learned positions. `radius` clips the offsets of "shaw" and "swin".
@@ -54,24 +58,36 @@ class Attention(DotProductMixer):
         if position == "swin" and not all(axis.any_length for axis in geometry.axes):
             self.supports = tuple(ability for ability in self.supports if ability != "larger")
         taps = None if is_unset(taps) else taps
-        stencil = Stencil.empty(geometry) if taps is None else Stencil.of_taps(geometry, taps)
-        widths = self.inner, self.kv_inner, self.kv_inner
-        self._add_projections(widths, stencil, conv=taps is not None, backend=backend, device=device, dtype=dtype)
+        self.stencil = Stencil.empty(geometry) if taps is None else Stencil.of_taps(geometry, taps)
+        self.widths, self.backend = (self.inner, *[self.kv_inner] * 2), checks.one_of("backend", backend, BACKENDS)
+        self.proj = nn.Linear(dim, sum(self.widths), bias=False, device=device, dtype=dtype)
+        self.out = nn.Linear(self.inner, dim, device=device, dtype=dtype)
+        shape = len(self.stencil.offsets), sum(self.widths)
+        self.conv_weight = None if taps is None else nn.Parameter(self.out.bias.new_empty(shape))
         self.reset_parameters()
         term = POSITION_TERMS.get(position)
-        self.relative = term and term(geometry, self.head_dim, heads, self.out.bias)  # a key of stored models
+        self.relative: Any = term and term(geometry, self.head_dim, heads, self.out.bias)  # a stored key
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
+    def reset_parameters(self) -> None:
+        for weight in self.parameters(recurse=False):  # as PyTorch draws a convolution
+            nn.init.uniform_(weight, -(len(weight) ** -0.5), len(weight) ** -0.5)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        grid: Grid | None = None,
+        cache: Cache | None = None,
+        queries: Span | None = None,
+        extras: Extras = NO_EXTRAS,
+    ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        call = self._prepare(x, mask, grid, **internal)
-        queries, keys, values = call.operands(*[Operand(split_heads(x, self.head_dim)) for x in self._project(call)])
-        scale = self.head_dim**-0.5
-        if self.relative is None:
-            mixed = relative_attention(queries, keys, values, None, call.pairs, scale=scale, **call.options)
-        else:
-            mixed = in_blocks(
-                self.relative.attend, Problem(queries, keys, values, None, call.pairs, scale, **call.options)
-            )
+        call = self._prepare(x, mask, grid, cache, queries, extras)
+        features, window = call.window(self.proj(call.inputs[0]), self.stencil, self.widths, self.head_dim * self.rope)
+        qkv = window_sum(features, self.conv_weight, window)  # with no taps and no RoPE, it only splits them
+        problem = call.problem(self.head_dim**-0.5, [split_heads(part, self.head_dim) for part in qkv])
+        mixed = relative_attention(problem) if self.relative is None else in_blocks(self.relative.attend, problem)
         return call.result(self.out(mixed.dense), mixed.weights)
 
     def why_not(self, ability: str) -> str:

@@ -1,21 +1,24 @@
 """The depthwise layer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Geometry, Stencil
+from translution.geometry import Geometry
+from translution.geometry.rules import Span
+from translution.geometry.stencil import Stencil
 from translution.layers.core.base import Grid
-from translution.layers.core.dot_product import DotProductMixer
-from translution.ops import fused, relative_attention
-from translution.ops.relative.definition import Operand, split_heads
-from translution.ops.window.operator import add_gated_sum
+from translution.layers.core.cache import Cache
+from translution.layers.core.call import NO_EXTRAS, Extras
+from translution.layers.core.softmax import SoftmaxMixer
+from translution.ops import BACKENDS, dispatch, relative_attention
+from translution.ops.relative.definition import split_heads
+from translution.ops.window.operator import window_sum
 
 
-class DepthwiseTranslution(DotProductMixer):
+class DepthwiseTranslution(SoftmaxMixer):
     """Attention, plus a diagonal matrix for each near offset δ. This layer is this library's, not the paper's.
 
         q, k, v, g = x · W
@@ -70,26 +73,47 @@ class DepthwiseTranslution(DotProductMixer):
     ) -> None:
         geometry = Geometry.create(grid, causal=causal, class_token=class_token, max_distance=max_distance)
         super().__init__(dim, heads, geometry, head_dim, kv_heads, dropout)
-        self.rope = checks.flag("rope", rope)
-        stencil = Stencil.of_radius(geometry, radius, default=3 if len(geometry.axes) == 1 else 1)
-        widths, conv = (self.inner, self.kv_inner, self.kv_inner, self.dim), checks.flag("conv", conv)
-        self._add_projections(widths, stencil, conv=conv, backend=backend, device=device, dtype=dtype)
-        self.near_weight = self._window_weight(self.dim)
+        self.rope, self.backend = checks.flag("rope", rope), checks.one_of("backend", backend, BACKENDS)
+        self.stencil = Stencil.of_radius(geometry, radius, default=3 if len(geometry.axes) == 1 else 1)
+        self.widths = self.inner, self.kv_inner, self.kv_inner, self.dim
+        self.proj = nn.Linear(dim, sum(self.widths), bias=False, device=device, dtype=dtype)
+        self.out = nn.Linear(self.inner, dim, device=device, dtype=dtype)
+        rows, new = len(self.stencil.offsets), self.out.bias.new_empty
+        self.conv_weight = nn.Parameter(new(rows, sum(self.widths))) if checks.flag("conv", conv) else None
+        self.near_weight = nn.Parameter(new(rows, dim))
         self.reset_parameters()
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
-        """(batch, tokens, dim) in and out. The arguments are those of `Translution`, with no `source`."""
-        call = self._prepare(x, mask, grid, **internal)
-        fused.check_available(self.backend, x)
-        q, k, v, gate = self._project(call)
+    def reset_parameters(self) -> None:
+        for weight in self.parameters(recurse=False):  # as PyTorch draws a convolution
+            nn.init.uniform_(weight, -(len(weight) ** -0.5), len(weight) ** -0.5)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        grid: Grid | None = None,
+        source: None = None,
+        cache: Cache | None = None,
+        queries: Span | None = None,
+        extras: Extras = NO_EXTRAS,
+    ) -> Tensor:
+        """(batch, tokens, dim) in and out. The arguments are those of `Translution`, but it refuses a `source`."""
+        if source is not None:
+            raise ValueError("DepthwiseTranslution takes no source; Translution and AlphaTranslution do")
+        call = self._prepare(x, mask, grid, cache, queries, extras)
+        dispatch.check_native(self.backend, x := call.inputs[0])
+
+        # Each feature gains its neighbours', and RoPE turns Q and K.
+        features, window = call.window(self.proj(x), self.stencil, self.widths, self.head_dim * self.rope)
+        *qkv, gate = window_sum(features, self.conv_weight, window)
 
         # Far: ordinary attention.
-        queries, keys, values = call.operands(*(Operand(split_heads(part, self.head_dim)) for part in (q, k, v)))
-        far = relative_attention(queries, keys, values, None, call.pairs, scale=self.head_dim**-0.5, **call.options)
+        far = relative_attention(call.problem(self.head_dim**-0.5, [split_heads(part, self.head_dim) for part in qkv]))
 
         # Near: a diagonal matrix for each offset, and a weight for each channel that the query chooses.
-        x, gate, near = call.inputs[0], call.output_rows(gate), self._neighbours(call, call.pairs.region.queries)
-        y = add_gated_sum(self.out(far.dense), gate, x, self.near_weight, near, call.history("near"), self.backend)
+        x, window = call.window(x, self.stencil, (self.dim,), outputs=call.outputs)
+        (y,) = window_sum(x, self.near_weight, window, base=self.out(far.dense), gate=call.output_rows(gate))
         return call.result(y, far.weights)
 
     def extra_repr(self) -> str:

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from translution.geometry import Geometry
+from translution.geometry.rules import Span
 from translution.layers.core.base import Grid
+from translution.layers.core.cache import Cache
+from translution.layers.core.call import NO_EXTRAS, Extras
 from translution.layers.core.tables import TranslutionBase
 from translution.ops import relative_attention
-from translution.ops.relative.definition import Operand, Tables, split_heads
+from translution.ops.relative.definition import split_heads
 
 
 class Translution(TranslutionBase):
@@ -93,9 +96,11 @@ class Translution(TranslutionBase):
         source: Tensor | None = None,
         source_grid: Grid | None = None,
         source_mask: Tensor | None = None,
-        **internal: Any,
+        cache: Cache | None = None,
+        queries: Span | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> Tensor:
-        """(batch, tokens, dim) in and out. Keywords other than these serve the built-in models, and may change.
+        """(batch, tokens, dim) in and out. `cache`, `queries` and `extras` serve the built-in models, and may change.
 
         Args:
             x: row-major over the grid, after the class token if there is one.
@@ -112,30 +117,24 @@ class Translution(TranslutionBase):
             source_mask: (batch, source tokens) for padding, or (batch, tokens, source tokens) for pairs. `mask` is then
                 only the padding of `x`.
         """
-        call = self._prepare(x, mask, grid, source, source_grid, source_mask, **internal)
-        xq, xk, xv = call.inputs
-        tables = Tables(self.heads, self.q_table, self._repeat_groups(self.k_table), self._repeat_groups(self.v_table))
+        call = self._prepare(x, mask, grid, cache, queries, extras)
+        call = self._with_source(call, source, source_grid, source_mask, extras.value_source)
+        (xq, xk, xv), tables = call.inputs, (self.q_table, self._repeat(self.k_table), self._repeat(self.v_table))
 
-        # A letter with no table is projected once, as in attention.
+        # A letter with a table is multiplied pair by pair. One without is projected once, as in attention.
         q, k, v = call.project(self.proj, self._proj_widths) if any(self._proj_widths) else (None, None, None)
         if q is None or k is None:
-            queries = Operand(per_pair=xq if q is None else q)
-            keys = Operand(per_pair=xk if k is None else self._repeat_groups(k))
+            q, k, xq, xk = None, None, xq if q is None else q, xk if k is None else self._repeat(k)
         else:
-            q, k = split_heads(q, self.head_dim), split_heads(k, self.head_dim)
-            queries, keys = map(Operand, call.rotate(q, k) if self.rope else (q, k))
-        values = Operand(per_pair=xv) if v is None else Operand(split_heads(v, self.head_dim))
+            q, k, xq, xk = split_heads(q, self.head_dim), split_heads(k, self.head_dim), None, None
+            q, k = call.rotate(q, k) if self.rope else (q, k)
+        v, xv = (None, xv) if v is None else (split_heads(v, self.head_dim), None)
 
-        queries, keys, values = call.operands(queries, keys, values)
-        mixed = relative_attention(queries, keys, values, tables, call.pairs, scale=self.head_dim**-0.5, **call.options)
+        mixed = relative_attention(call.problem(self.head_dim**-0.5, (q, k, v), (xq, xk, xv), tables))
         return call.result(self.out(mixed.per_pair if v is None else mixed.dense), mixed.weights)
 
-    def _repeat_groups(self, x: Any) -> Any:
+    def _repeat(self, x: Any) -> Any:
         """Widens a last axis of `kv_heads × head_dim` to `heads × head_dim`. None stays None."""
-        if x is None or self.kv_heads == self.heads:
+        if x is None or (group := self.heads // self.kv_heads) == 1:
             return x
-        return (
-            x.unflatten(-1, (self.kv_heads, self.head_dim))
-            .repeat_interleave(self.heads // self.kv_heads, -2)
-            .flatten(-2)
-        )
+        return x.unflatten(-1, (self.kv_heads, self.head_dim)).repeat_interleave(group, -2).flatten(-2)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from translution import checks, memory
 from translution.layers.core.base import Layout, head_width
-from translution.ops.fused import check_available
+from translution.ops.dispatch import check_native
 from translution.ops.points import definition
 from translution.ops.points.basis import Basis, Encoded
 from translution.ops.points.neighbours import find_pairs
@@ -138,7 +138,7 @@ class PointTranslution(nn.Module):
         return self.basis.encode(pairs._replace(offsets=pairs.offsets.to(exact)))
 
     def _moments(self, x: Tensor, q: Tensor, pairs: Encoded) -> Tensor:
-        check_available(self.backend, x)
+        check_native(self.backend, x)
         taps, exact = pairs.taps, pairs.harmonics.dtype
 
         def projected(table: Tensor) -> tuple[Tensor, Any]:

@@ -4,48 +4,39 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import torch
 
-from translution.layers.alpha import AlphaTranslution
-from translution.layers.attention import Attention
 from translution.layers.core.base import ABILITIES, Grid, Mixer
 from translution.layers.core.token_mixer import TokenMixer
-from translution.layers.depthwise import DepthwiseTranslution
-from translution.layers.full import Translution
 from translution.layers.point import PointTranslution
-from translution.layers.rivals.convolutions import DGCNN, ConvS2S, DilatedConv, DynamicConv, LightConv
-from translution.layers.rivals.external import ExternalAttention
-from translution.layers.rivals.fnet import FNet
-from translution.layers.rivals.hamburger import Hamburger
-from translution.layers.rivals.linear import Linformer, Performer
-from translution.layers.rivals.mlps import AMLP, GMLP, FFNStack, MLPMixer, ResMLP
-from translution.layers.rivals.synthesizer import Synthesizer
 from translution.layers.spec import MixerSpec, parse_mixers, parse_value
 
-MIXERS: dict[str, type[Mixer]] = {
-    "attention": Attention,
-    "alpha": AlphaTranslution,
-    "translution": Translution,
-    "depthwise": DepthwiseTranslution,
-    "synthesizer": Synthesizer,
-    "mlp-mixer": MLPMixer,
-    "ffn-stack": FFNStack,
-    "resmlp": ResMLP,
-    "gmlp": GMLP,
-    "amlp": AMLP,
-    "external": ExternalAttention,
-    "fnet": FNet,
-    "lightconv": LightConv,
-    "dynamicconv": DynamicConv,
-    "dilatedconv": DilatedConv,
-    "convs2s": ConvS2S,
-    "dgcnn": DGCNN,
-    "hamburger": Hamburger,
-    "linformer": Linformer,
-    "performer": Performer,
+_HOMES = {
+    "attention": "attention:Attention",
+    "alpha": "alpha:AlphaTranslution",
+    "translution": "full:Translution",
+    "depthwise": "depthwise:DepthwiseTranslution",
+    "synthesizer": "rivals.synthesizer:Synthesizer",
+    "mlp-mixer": "rivals.mlps:MLPMixer",
+    "ffn-stack": "rivals.mlps:FFNStack",
+    "resmlp": "rivals.mlps:ResMLP",
+    "gmlp": "rivals.mlps:GMLP",
+    "amlp": "rivals.mlps:AMLP",
+    "external": "rivals.external:ExternalAttention",
+    "fnet": "rivals.fnet:FNet",
+    "lightconv": "rivals.convolutions:LightConv",
+    "dynamicconv": "rivals.convolutions:DynamicConv",
+    "dilatedconv": "rivals.convolutions:DilatedConv",
+    "convs2s": "rivals.convolutions:ConvS2S",
+    "dgcnn": "rivals.convolutions:DGCNN",
+    "hamburger": "rivals.hamburger:Hamburger",
+    "linformer": "rivals.linear:Linformer",
+    "performer": "rivals.linear:Performer",
 }
+MIXERS: dict[str, type[Mixer]] = {name: resolve_name(f"translution.layers.{home}") for name, home in _HOMES.items()}
 # The mixers of a model of points, each as options of `PointTranslution`. That model also takes them without "point-".
 POINT_MIXERS: dict[str, dict[str, Any]] = {"point-translution": {}, "point-attention": {"relative": "", "degree": 0}}
 _BUILT_IN = frozenset([*MIXERS, *POINT_MIXERS])

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.layers.core.base import Mixer
+from translution.layers.core.call import Extras
 from translution.layers.core.softmax import SoftmaxMixer
+from translution.layers.core.tables import TranslutionBase
 
 BLOCKED = -1e4  # an additive mask at or below this leaves a pair out
 
@@ -103,30 +105,26 @@ class AsMultiheadAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Unlike in the layers' own masks, True marks what is left out. The weights are None if a mixer has none."""
         x, batched = self._batch_first(query), query.ndim == 3
-        options: dict[str, Any] = {}
-        if key is not query or value is not query:
-            options = {
-                "source": self._batch_first(key),
-                "value_source": None if value is key else self._batch_first(value),
-            }
-        shape = x.shape[0], self.num_heads, x.shape[1], options.get("source", x).shape[1]
+        source = None if key is query and value is query else self._batch_first(key)
+        if source is not None and not isinstance(self.layer, TranslutionBase):
+            raise ValueError(f"{type(self.layer).__name__} takes no source; Translution and AlphaTranslution do")
+        shape = x.shape[0], self.num_heads, x.shape[1], (x if source is None else source).shape[1]
 
         if is_causal and self.layer.geometry.causal:
             attn_mask = None  # the hint says that it is the causal mask, which the layer applies by itself
         elif is_causal and attn_mask is None:
             attn_mask = torch.ones(shape[2:], dtype=torch.bool, device=x.device).triu(1)
         mask, bias = _convert_masks(key_padding_mask, attn_mask, shape, batched, x.dtype)
-        options["source_mask" if options else "mask"] = mask
 
         if isinstance(self.layer, SoftmaxMixer):
-            result = self.layer(x, bias=bias, need_weights=need_weights, **options)
+            extras = Extras(None if value is key else self._batch_first(value), bias, need_weights)
+            masks = {"mask": mask} if source is None else {"source": source, "source_mask": mask}
+            result = self.layer(x, **masks, extras=extras)
             y, weights = result if need_weights else (result, None)
-        elif "source" in options:
-            raise ValueError(f"{type(self.layer).__name__} takes no source; Translution and AlphaTranslution do")
         else:
             if bias is not None:
                 torch._assert_async(~bias.any(), "this mixer has no scores to add a mask to; use 0 and -inf alone")
-            y, weights = self.layer(x, **options), None
+            y, weights = self.layer(x, mask=mask), None
         if weights is not None and average_attn_weights:
             weights = weights.mean(1)
         if not batched:
@@ -157,7 +155,9 @@ def _convert_masks(
     added = sum(others, first)
     allowed = (added > BLOCKED).any(1)
     bias = added.clamp(min=2 * BLOCKED).where(allowed[:, None], 0)
-    needs_bias = torch.compiler.is_compiling() or bias.requires_grad or bool(bias.any())
+    needs_bias = added.shape[1] > 1 or any(term.is_floating_point() for term in terms)
+    if needs_bias and bias.is_cpu and not (torch.compiler.is_compiling() or bias.requires_grad):
+        needs_bias = bool(bias.any())  # the kernels take no bias. On a GPU, asking would stall it.
     return allowed[:, 0] if pairs is None else allowed.expand(batch, queries, keys), bias if needs_bias else None
 
 

@@ -1,7 +1,6 @@
-"""The operator under the layers, the two differentiable primitives under it, and their backends."""
+"""The operators under the layers. Each folder has one's definition in plain PyTorch, beside its fast paths."""
 
 from translution.ops.dispatch import BACKENDS
-from translution.ops.pairs.primitives import pair_scores, pair_values
 from translution.ops.relative.operator import relative_attention
 
-__all__ = ["BACKENDS", "pair_scores", "pair_values", "relative_attention"]
+__all__ = ["BACKENDS", "relative_attention"]

@@ -1,61 +1,32 @@
 """Chooses the backend. One check serves both the automatic and the named choice."""
 
-import warnings
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from importlib import import_module
-from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from translution.geometry import PairPlan
-from translution.ops import probe
-from translution.ops.errors import KernelError
+from translution.geometry import Geometry, plan_pairs
+from translution.ops import library
+from translution.ops.kernel import KernelError, warn_once
+from translution.ops.pairs import portable, triton
+from translution.ops.pairs.definition import JOBS, Form
 
 BACKENDS = ("auto", "reference", "torch", "native", "triton")
-
-_MODULES = {"torch": "pairs.portable", "native": "native", "triton": "pairs.triton"}
+# Relative to a result's largest entry. Float32 may be multiplied as TF32, which has float16's ten bits.
+TOLERANCE = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FASTEST = {"cpu": "native", "cuda": "triton"}
 
-
-class Backend(Protocol):
-    """A module that computes the pairs in `plan.runs`, and leaves zeros for all other pairs and rows.
-
-    Inputs are checked, contiguous and not empty, but the plan may have no runs. Activations share one dtype, which
-    their results take. Under autocast a table has another, which its gradient takes. Results are contiguous and own
-    their memory: none is a view.
-    """
-
-    def unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why this backend cannot run, or None if it can."""
-
-    def scores_forward(
-        self, plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int
-    ) -> Tensor: ...
-
-    def scores_backward(
-        self, plan: PairPlan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]: ...
-
-    def values_forward(self, plan: PairPlan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor: ...
-
-    def values_backward(
-        self, plan: PairPlan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
-
-
-def choose(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The backend to call."""
-    chosen = resolve(name, device, dtype)
-    return cast(Backend, _TritonOrPortable()) if (name, chosen) == ("auto", "triton") else backend(chosen)
+Computation = Callable[..., Sequence[Tensor | None]]
 
 
 def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that `name` stands for on this device. One that was asked for by name and cannot run raises."""
     chosen = _FASTEST.get(device.type, "torch") if name == "auto" else name
-    reason = backend(chosen).unsupported(device, dtype)
-    if reason is None and chosen == "triton":
-        reason = _first_use(device, dtype)
+    if chosen == "triton":
+        reason = triton.unsupported(device, dtype) or _first_use(device, dtype)
+    else:
+        reason = library.unsupported(device, dtype) if chosen == "native" else None
     if reason is None:
         return chosen
     if name != "auto":
@@ -64,41 +35,40 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
     return "torch"
 
 
-@cache
-def backend(name: str) -> Backend:
-    if name not in _MODULES:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, _MODULES))}, got {name!r}")
-    return cast(Backend, import_module(f"translution.ops.{_MODULES[name]}"))
+def check_native(name: str, x: Tensor) -> None:
+    """Raises if the CPU kernels were asked for by name and cannot run, and warns once if "auto" finds none."""
+    if (name == "native" or (name == "auto" and x.is_cpu)) and not torch.compiler.is_compiling():
+        resolve(name, x.device, x.dtype)
+
+
+def disagreement(
+    tested: Computation, trusted: Computation, shapes: list[tuple[int, ...]], device: torch.device, dtype: torch.dtype
+) -> str | None:
+    """What `tested` gets wrong on random inputs, or None. It leaves the global random state alone."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    with torch.inference_mode(False), torch.autocast(device.type, enabled=False), torch.no_grad():
+        inputs = [(draw(shape) / 4).to(device, dtype) for shape in shapes]
+        try:
+            results = zip(tested(*inputs), trusted(*(x.float() for x in inputs)), strict=True)
+        except KernelError as error:
+            return str(error)
+        errors = [(a - b).abs().max() / b.abs().max() for a, b in results if a is not None and b is not None]
+    if (off := torch.stack(errors).max().item()) <= TOLERANCE[dtype]:
+        return None
+    return f"in {dtype}, a result differed from the portable backend's by {off:.1e} of the largest entry"
 
 
 @cache
 def _first_use(device: torch.device, dtype: torch.dtype) -> str | None:
     """Triton's kernels are compiled here, by whichever Triton, for whichever card, so they are checked here too."""
-    return probe.disagreement(backend("triton"), backend("torch"), device, dtype)
+    geometry = Geometry.create(2, class_token=True)
+    plan = plan_pairs(geometry, geometry.all_pairs(geometry.grid))
 
+    def every_job(run: Computation, weights: Tensor, xq: Tensor, xk: Tensor, tq: Tensor, tk: Tensor) -> list[Tensor]:
+        forms = [
+            Form(job, plan, 2, (weights, xq, xk, tq.float() if "scores" in job else None, tk.float())) for job in JOBS
+        ]
+        return [x for form in forms for x in run(form) if x is not None]
 
-class _TritonOrPortable:
-    """Each width has its own builds, so one may fail after the check at first use has passed."""
-
-    def __getattr__(self, name: str) -> Any:
-        return partial(self._call, name)
-
-    def _call(self, name: str, *arguments: Any) -> Any:
-        try:
-            return getattr(backend("triton"), name)(*arguments)
-        except KernelError as error:
-            warn_of_failed_build(error)
-        return getattr(backend("torch"), name)(*arguments)
-
-
-_first_failure: dict[str, str] = {}  # so that other kernels failing for the same cause give no more warnings
-
-
-def warn_of_failed_build(error: KernelError) -> None:
-    warn_once("triton", _first_failure.setdefault("triton", str(error)))
-
-
-@cache
-def warn_once(name: str, reason: str) -> None:
-    message = f"translution is using its slower, portable backend, as {name!r} cannot run: {reason}"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    shapes = [(16, 2, 3, 3), *[(16, 3, 64)] * 2, *[(geometry.rows, 64, 64)] * 2]
+    return disagreement(partial(every_job, triton.run), partial(every_job, portable.run), shapes, device, dtype)

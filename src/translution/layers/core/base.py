@@ -43,12 +43,11 @@ class Mixer(nn.Module):
     wants_positions = False  # whether a model should add absolute positions to its input
     wants_class_token = True  # whether a ViT should classify from one, and not from the mean of the tokens
     layout = Layout()
-    heads: int
 
-    def __init__(self, dim: int, geometry: Geometry) -> None:
+    def __init__(self, dim: int, heads: int, geometry: Geometry, head_dim: int | None, dropout: float) -> None:
         super().__init__()
-        self.dim = checks.integer("dim", dim)
-        self.geometry = geometry
+        self.dim, self.heads, self.geometry = checks.integer("dim", dim), checks.integer("heads", heads), geometry
+        self.head_dim, self.dropout = head_width(self.dim, self.heads, head_dim), checks.probability("dropout", dropout)
 
     @property
     def any_length(self) -> bool:
@@ -102,8 +101,6 @@ class Mixer(nn.Module):
         return Region(sizes, (seen + start, seen + stop), ((0 if cache is None else cache.start, seen + new),))
 
     def _check_size(self, grid: tuple[int, ...]) -> None:
-        if "larger" in self.supports and "smaller" in self.supports:
-            return
         for size, axis in zip(grid, self.geometry.axes, strict=True):
             if "larger" not in self.supports and size > axis.size:
                 self.require("larger", f", {tuple(grid)} against {self.geometry.grid}")

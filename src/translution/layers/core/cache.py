@@ -1,13 +1,10 @@
 """What one causal layer remembers of earlier tokens while decoding."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from translution.ops.window.history import History
 
 
 class Cache:
@@ -17,7 +14,7 @@ class Cache:
         self.start = self.seen = 0
         self._origin = 0  # the token at the front of the buffers
         self._buffers: list[Tensor] = []
-        self.histories: defaultdict[str, History] = defaultdict(History)  # of the layer's window sums
+        self._recent: dict[Hashable, Tensor] = {}  # the last inputs of the layer's window sums
 
     def extend(self, features: Sequence[Tensor | None], keep: int | None) -> list[Any]:
         """Each of `features`, which have the tokens on the last axis but one, after its held tokens. None stays None.
@@ -25,34 +22,26 @@ class Cache:
         Afterwards the cache holds the last `keep` tokens, or all. A tensor that is given twice is held once.
         """
         new: list[Tensor] = []
-        places = []  # of each feature among the new
         for x in features:
-            place = None
-            if x is not None:
-                place = len(new)
-                for index, other in enumerate(new):
-                    place = index if x is other else place
-                new += [x] * (place == len(new))
-            places.append(place)
+            new += [] if x is None or any([x is other for other in new]) else [x]  # noqa: C419 - for torch.compile
         held, count = self.seen - self.start, new[0].shape[-2]
-        if self._buffers and self._buffers[0].shape[0] != new[0].shape[0]:
-            raise ValueError(f"the cache holds a batch of {len(self._buffers[0])}, got {len(new[0])}")
-        # Autograd keeps what earlier calls returned, so with gradients every call takes new buffers.
-        if (
-            not self._buffers
-            or self.seen + count - self._origin > self._buffers[0].shape[-2]
-            or torch.is_grad_enabled()
-        ):
+        full = not self._buffers or self.seen + count - self._origin > _same_batch(self._buffers[0], new[0]).shape[-2]
+        if full or torch.is_grad_enabled():  # autograd keeps what earlier calls returned
             old = self._view(self.start, self.seen)
             self._buffers = [x.new_empty(*x.shape[:-2], 2 * held + count, x.shape[-1]) for x in new]
             self._origin = self.start
             self._write(old, self.start)
         self._write(new, self.seen)
         self.seen += count
-        views = self._view(self.start, self.seen)
-        if keep is not None:
-            self.start = max(self.start, self.seen - keep)
-        return [None if place is None else views[place] for place in places]
+        views = [*zip([None, *new], [None, *self._view(self.start, self.seen)], strict=True)]
+        self.start = self.start if keep is None else max(self.start, self.seen - keep)
+        return [view for x in features for given, view in views if given is x]
+
+    def recent(self, name: Hashable, x: Tensor, count: int) -> Tensor:
+        """The (batch, tokens, width) `x` after the last `count` tokens that came under this name."""
+        old = _same_batch(self._recent.get(name, x), x)
+        self._recent[name] = x = torch.cat([old.narrow(1, old.shape[1] - count, count), x], 1)
+        return x
 
     def reserve(self, layout: list[tuple[int, ...]], keep: int | None) -> tuple[list[Tensor], int] | None:
         """Counts in one token, which a kernel will write. Returns the buffers and where their first held token lies.
@@ -74,3 +63,9 @@ class Cache:
     def _write(self, features: list[Tensor], start: int) -> None:
         for buffer, x in zip(self._buffers, features, strict=False):
             buffer.narrow(-2, start - self._origin, x.shape[-2]).copy_(x)
+
+
+def _same_batch(held: Tensor, new: Tensor) -> Tensor:
+    if held.shape[0] != new.shape[0]:
+        raise ValueError(f"the cache holds a batch of {len(held)}, got {len(new)}")
+    return held

@@ -23,7 +23,6 @@ def letters_of(relative: Any) -> str:
 
 
 class TranslutionBase(SoftmaxMixer):
-    cross_attends = True
     q_table: nn.Parameter | None
     k_table: nn.Parameter | None
     v_table: nn.Parameter | None

@@ -5,9 +5,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from translution import checks
 from translution.geometry import Geometry, Region
-from translution.layers.core.base import Grid, Mixer, head_width
+from translution.layers.core.base import Grid, Mixer
 from translution.layers.core.cache import Cache
 
 Features = dict[str, Tensor]  # per-token tensors by name, with the tokens on the last axis but one
@@ -54,12 +53,8 @@ class TokenMixer(Mixer):
         class_token: bool = False,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__(dim, Geometry.create(grid, causal=causal, class_token=class_token))
-        self.heads = checks.integer("heads", heads)
-        self.head_dim = head_width(self.dim, self.heads, head_dim)
-        self.causal, self.class_token = causal, class_token
-        self.dropout = checks.probability("dropout", dropout)
-        self.tokens = self.geometry.tokens(self.geometry.grid)
+        super().__init__(dim, heads, Geometry.create(grid, causal=causal, class_token=class_token), head_dim, dropout)
+        self.causal, self.class_token, self.tokens = causal, class_token, self.geometry.tokens(self.geometry.grid)
         for ability, asked in (("causal", causal), ("class_token", class_token)):
             if asked:
                 self.require(ability)

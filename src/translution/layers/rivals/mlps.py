@@ -12,7 +12,7 @@ from translution.geometry import Pairs, Region
 from translution.layers.core.base import Grid, Layout
 from translution.layers.core.token_mixer import Features, TokenMixer, query_rows, zero_padded
 from translution.ops import relative_attention
-from translution.ops.relative.definition import Operand
+from translution.ops.relative.definition import Problem
 
 
 class _BySlot(TokenMixer):
@@ -161,5 +161,5 @@ class AMLP(GMLP):
     def _gate(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
         q, k, v = query_rows(features["q"], region), features["k"], features["v"]
         pairs = Pairs(self.geometry, region, None if mask is None else mask[:, None, None])
-        attended = relative_attention(Operand(q), Operand(k), Operand(v), None, pairs, scale=q.shape[3] ** -0.5)
+        attended = relative_attention(Problem(pairs, 1, q.shape[3] ** -0.5, q, k, v))
         return super()._gate(features, region, mask) + self.lift(attended.dense)

@@ -1,4 +1,4 @@
-"""Relative positions for attention: the baselines that Translution is measured against."""
+"""Relative positions for attention, the baselines. Each has an `attend`, whose result depends on the offsets."""
 
 from itertools import product
 from typing import Any
@@ -24,22 +24,11 @@ def sharing_of(position: str, radius: Any, grid: Any) -> dict[str, Any]:
     return {} if radius is None else {"sharing": "clip", "radius": radius}
 
 
-class PositionTerm(nn.Module):
-    """Attention whose scores, weights or values depend on the offset."""
-
-    def __init__(self, geometry: Geometry) -> None:
-        super().__init__()
-        self.geometry = geometry
-
-    def attend(self, problem: Problem) -> Attended:
-        raise NotImplementedError
-
-
-class Shaw(PositionTerm):
+class Shaw(nn.Module):
     """A vector per clipped offset added to the key, and another to the value, for all heads (arXiv 1803.02155)."""
 
     def __init__(self, geometry: Geometry, head_dim: int, heads: int, like: Tensor) -> None:
-        super().__init__(geometry)
+        super().__init__()
         self.k_table = nn.Parameter(like.new_empty(geometry.rows, head_dim))
         self.v_table = nn.Parameter(like.new_empty(geometry.rows, head_dim))
         self.reset_parameters()
@@ -49,21 +38,19 @@ class Shaw(PositionTerm):
             nn.init.uniform_(table, -1, 1)  # the variance that keys and values start with
 
     def attend(self, problem: Problem) -> Attended:
-        q, scores = problem.queries.dense, pairwise.scores(problem)
-        assert q is not None
+        q, scores = problem.q, pairwise.scores(problem)
         rows = problem.pairs.rows(scores.device).expand_as(scores)
         scores = scores + (q @ (self.k_table * problem.scale).T).gather(-1, rows)
-        dense, _, weights, _ = pairwise.weigh_values(problem, pairwise.softmax(problem, scores))
-        assert dense is not None and weights is not None
+        dense, _, weights = pairwise.weigh_values(problem, pairwise.softmax(problem, scores))
         by_row = weights.new_zeros(*weights.shape[:-1], len(self.v_table)).scatter_add(-1, rows, weights)
         return Attended(dense + join_heads(by_row @ self.v_table), weights=weights)
 
 
-class Swin(PositionTerm):
+class Swin(nn.Module):
     """A scalar per head and offset, added to the score (arXiv 2103.14030)."""
 
     def __init__(self, geometry: Geometry, head_dim: int, heads: int, like: Tensor) -> None:
-        super().__init__(geometry)
+        super().__init__()
         self.bias_table = nn.Parameter(like.new_empty(geometry.rows, heads))
         self.reset_parameters()
 
@@ -76,14 +63,15 @@ class Swin(PositionTerm):
         return pairwise.weigh_values(problem, pairwise.softmax(problem, scores.add_(bias.view(scores.shape[1:]))))
 
 
-class ConViT(PositionTerm):
+class ConViT(nn.Module):
     """Each head gates between its weights and a softmax of `u · (δ, |δ|²)` (arXiv 2103.10697).
 
     A pair with the class token counts as the zero offset.
     """
 
     def __init__(self, geometry: Geometry, head_dim: int, heads: int, like: Tensor) -> None:
-        super().__init__(geometry)
+        super().__init__()
+        self.geometry = geometry
         self.direction = nn.Parameter(like.new_empty(heads, len(geometry.axes) + 1))
         self.gate = nn.Parameter(like.new_empty(heads))
         self.reset_parameters()

@@ -1,18 +1,20 @@
 """The Synthesizer (arXiv 2005.00743): attention whose scores need not compare tokens."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry
+from translution.geometry.rules import Span
 from translution.layers.core.base import Grid
+from translution.layers.core.cache import Cache
+from translution.layers.core.call import NO_EXTRAS, Extras
 from translution.layers.core.softmax import SoftmaxMixer
 from translution.ops.relative import pairwise
-from translution.ops.relative.blockwise import in_blocks
-from translution.ops.relative.definition import Attended, Operand, Problem, split_heads
+from translution.ops.relative.definition import Attended, Problem, split_heads
+from translution.ops.relative.operator import in_blocks
 
 KINDS = ("dense", "random", "fixed", "factorised-dense", "factorised-random", "dot")
 
@@ -106,19 +108,25 @@ class Synthesizer(SoftmaxMixer):
     def why_not(self, ability: str) -> str:
         return "its scores belong to slots"
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **internal: Any) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        grid: Grid | None = None,
+        cache: Cache | None = None,
+        queries: Span | None = None,
+        extras: Extras = NO_EXTRAS,
+    ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        call = self._prepare(x, mask, grid, **internal)
+        call = self._prepare(x, mask, grid, cache, queries, extras)
         parts = call.project(self.proj, [self.inner * self.dot, self.inner * self.dot, self.inner])
-        q, k, v = (None if part is None else split_heads(part, self.head_dim) for part in parts)
-        queries, keys, values = call.operands(Operand(q, call.inputs[0]), Operand(k), Operand(v))
-        problem = Problem(queries, keys, values, None, call.pairs, self.head_dim**-0.5, **call.options)
-        mixed = in_blocks(self._attend, problem)
+        qkv = [None if part is None else split_heads(part, self.head_dim) for part in parts]
+        mixed = in_blocks(self._attend, call.problem(self.head_dim**-0.5, qkv, (call.inputs[0], None, None)))
         return call.result(self.out(mixed.dense), mixed.weights)
 
     def _attend(self, problem: Problem) -> Attended:
-        x, v = problem.queries.per_pair, problem.values.dense
-        assert x is not None and v is not None
+        x, v = problem.xq, problem.v
         terms = [part(x, *self._slots(problem.pairs.region, x.device)) for part in self.parts]
         if self.dot:
             terms.append(pairwise.scores(problem))

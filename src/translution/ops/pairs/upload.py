@@ -1,7 +1,6 @@
 """A plan's indices on a device. The host works on runs alone, and the device spells their pairs out."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -39,17 +38,12 @@ def cached(plan: PairPlan, key: Hashable, device: torch.device, make: Callable[[
     if is_capturing(device):
         value: T = plan.derived((key, device), _refuse_capture)
         return _captured.setdefault(id(value), value)  # type: ignore[no-any-return]
-    return plan.derived((key, device), partial(_outside_inference, make))
+    return plan.derived((key, device), torch.inference_mode(False)(make))  # it may serve training next
 
 
 def spelled(plan: PairPlan, key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
     """As `cached`, for tensors that grow with the pairs. `make` must do nothing but call the device."""
     return cached(plan, key, device, make) if plan.pair_count <= MOST_KEPT_PAIRS else make()
-
-
-def _outside_inference(make: Callable[[], T]) -> T:
-    with torch.inference_mode(False):  # the result outlives the call, and may serve training next
-        return make()
 
 
 def _refuse_capture() -> NoReturn:

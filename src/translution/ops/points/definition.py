@@ -13,14 +13,15 @@ def moments(x: Tensor, q: Tensor, tables: tuple[Tensor, Tensor, Tensor], basis: 
 
     `tables` are K's, V's and the keys' bias. One with a single row is the same for every offset.
     """
-    (i, j), x, q = pairs.taps[:2], x.double(), q.double()
-    shares = every_spline(basis, pairs.offsets.double())
-    wk, wv, bias = (torch.tensordot(shares, table.double().expand(shares.shape[1], -1, -1), 1) for table in tables)
+    exact = torch.float32 if x.is_mps else torch.float64  # Apple's GPUs have no float64
+    (i, j), x, q, offsets = pairs.taps[:2], x.to(exact), q.to(exact), pairs.offsets.to(exact)
+    shares = every_spline(basis, offsets)
+    wk, wv, bias = (torch.tensordot(shares, table.to(exact).expand(shares.shape[1], -1, -1), 1) for table in tables)
     k, v = ((x[j, None] @ w + b).reshape(len(j), *q.shape[1:]) for w, b in ((wk, bias), (wv, 0)))
-    envelope = (1 - pairs.offsets.double().square().sum(1, keepdim=True)).clamp(min=0) ** ENVELOPE_POWER
+    envelope = (1 - offsets.square().sum(1, keepdim=True)).clamp(min=0) ** ENVELOPE_POWER
     weights = envelope * (q[i] * k).sum(2).exp()
     weights = weights / weights.new_zeros(q.shape[:2]).index_add(0, i, weights)[i]
-    terms = torch.einsum("ph,pm,phc->mphc", weights, pairs.harmonics.double(), v)
+    terms = torch.einsum("ph,pm,phc->mphc", weights, pairs.harmonics.to(exact), v)
     return terms.new_zeros(len(terms), *q.shape).index_add(1, i, terms)
 
 

@@ -1,7 +1,7 @@
-"""The path with no tables: on the native kernel where that suits, and else on PyTorch's fused attention."""
+"""The path with no tables: on `csrc/attention.h` where that suits, and else on PyTorch's fused attention."""
 
 import ctypes
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from translution.geometry import Pairs
 from translution.ops import library, native
-from translution.ops.fused import can_run, run_kernel
-from translution.ops.relative.blockwise import in_blocks
+from translution.ops.kernel import bind
 from translution.ops.relative.definition import Attended, Problem, join_heads, repeat_heads
 
 _MOST_KEYS = 4096  # the kernel does not tile the keys, so past this they outgrow the cache
@@ -24,67 +23,52 @@ def builds_mask(pairs: Pairs) -> bool:
 
 
 def attend(problem: Problem) -> Attended:
-    return in_blocks(attend_block, problem) if builds_mask(problem.pairs) else attend_block(problem)
-
-
-def attend_block(problem: Problem) -> Attended:
-    (q, _), (k, _), (v, _), _, pairs, scale, dropout, backend, _ = problem
-    assert q is not None and k is not None and v is not None
+    (pairs, heads, scale, q, k, v), dropout = problem[:6], problem.dropout
     by_hint = pairs.mask is None and pairs.bias is None and not pairs.reach.limited and pairs.is_square
     allowed = None if by_hint else pairs.allowed(q.device)
     if allowed is None and pairs.bias is None:
-        causal = by_hint and pairs.reach.causal
-        return Attended(join_heads(unmasked(q, k, v, causal=causal, scale=scale, dropout=dropout, backend=backend)))
+        return Attended(join_heads(*unmasked(q, k, v, by_hint and pairs.reach.causal, scale, dropout, problem.backend)))
     some = None if pairs.mask is None or allowed is None else allowed.any(-1, keepdim=True)
     mask = allowed if allowed is None or some is None else allowed | ~some  # a query with no keys gets zeros
     if pairs.bias is not None:
         mask = pairs.bias.to(q.dtype) if mask is None else pairs.bias.to(q.dtype).masked_fill(~mask, -torch.inf)
-    out = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
+    out = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale, enable_gqa=bool(k.shape[1] != heads))
     return Attended(join_heads(out if some is None else out * some))
 
 
-def unmasked(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float, dropout: float, backend: str) -> Tensor:
+def _definition(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, dropout: float, _: str) -> tuple[Tensor]:
     """softmax(scale · q · kᵀ) · v on (batch, heads, tokens, head_dim). If causal, the queries are the keys."""
-    heads = q.shape[1]
-    if not dropout and not torch.compiler.is_compiling() and _kernel_suits(q, k) and can_run(backend, q, k, v):
-        return run_kernel(_Attention(causal, scale), q, repeat_heads(k, heads), repeat_heads(v, heads))[0]
-    grouped = bool(k.shape[1] != heads)
-    return scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
+    grouped = bool(k.shape[1] != q.shape[1])
+    return (scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped),)
 
 
-def _kernel_suits(q: Tensor, k: Tensor) -> bool:
+def _suits(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, dropout: float, backend: str) -> bool:
     batch, heads, queries, _ = q.shape
-    return (
-        (queries >= _FEWEST_QUERIES or q.requires_grad)
-        and k.shape[2] <= _MOST_KEYS
-        and batch * heads >= torch.get_num_threads()
-        and torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets it, for the CPU too
-    )
+    if dropout or (queries < _FEWEST_QUERIES and not q.requires_grad) or k.shape[2] > _MOST_KEYS:
+        return False
+    wanted = torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets it, for the CPU too
+    return wanted and batch * heads >= torch.get_num_threads() and native.takes(backend, native.FLOAT32, q, k, v)
 
 
-class _Attention(NamedTuple):
-    causal: bool
-    scale: float
+def _forward(_: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, *__: Any) -> tuple[Tensor]:
+    _run(causal, scale, q, repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1]), out := native.token_major(q))
+    return (out,)
 
-    def stock(self, *qkv: Tensor) -> tuple[Tensor]:
-        q, k, v = qkv
-        return (scaled_dot_product_attention(q, k, v, is_causal=self.causal, scale=self.scale),)
 
-    def forward(self, *qkv: Tensor) -> tuple[Tensor]:
-        out = native.token_major(qkv[0])
-        self._run(*qkv, out)
-        return (out,)
+def _backward(_: Any, grads: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, *__: Any) -> Any:
+    inputs = q, repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    _run(causal, scale, *inputs, *grads, *(found := [*map(native.token_major, inputs)]))
+    return found if inputs[1] is k else [found[0], *(x.unflatten(1, (k.shape[1], -1)).sum(2) for x in found[1:])]
 
-    def backward(self, grads: tuple[Tensor, ...], *qkv: Tensor) -> tuple[Tensor, ...]:
-        found = tuple(map(native.token_major, qkv))
-        self._run(*qkv, *grads, *found)
-        return found
 
-    def _run(self, *tensors: Tensor) -> None:
-        q, k, v, *_ = held = [*map(native.last_contiguous, tensors)]
-        call = library.struct("AttentionCall")(**dict(zip(_OPERANDS, map(native.view, held), strict=False)))
-        (call.batch, call.heads, call.queries, call.head_dim), call.keys = q.shape, k.shape[2]
-        call.threads, call.causal, call.scale = torch.get_num_threads(), self.causal, self.scale
-        if not k.shape == v.shape == (call.batch, call.heads, call.keys, call.head_dim):
-            raise ValueError(f"k and v must match q, of shape {tuple(q.shape)}, got {k.shape} and {v.shape}")
-        native.check(library.kernels().attention(ctypes.byref(call)), q)
+def _run(causal: bool, scale: float, *tensors: Tensor) -> None:
+    q, k, v, *_ = held = [*map(native.last_contiguous, tensors)]
+    call = library.struct("AttentionCall")(**dict(zip(_OPERANDS, map(native.view, held), strict=False)))
+    (call.batch, call.heads, call.queries, call.head_dim), call.keys = q.shape, k.shape[2]
+    call.threads, call.causal, call.scale = torch.get_num_threads(), causal, scale
+    if not k.shape == v.shape == (call.batch, call.heads, call.keys, call.head_dim):
+        raise ValueError(f"k and v must match q, of shape {tuple(q.shape)}, got {k.shape} and {v.shape}")
+    native.check(library.kernels().attention(ctypes.byref(call)), q)
+
+
+unmasked = bind(3, _forward, _backward, _definition, _suits)

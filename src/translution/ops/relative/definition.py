@@ -3,12 +3,12 @@
 A query, a key or a value has a dense part, as in ordinary attention, or a part that each pair of tokens multiplies by
 its own row of a table, or both. For query i, key j and each head:
 
-    s_ij = scale · (q_i · k_j  +  (xq_i · Tq[row]) · (xk_j · Tk[row]))
+    s_ij = scale · (q_i · k_j  +  (xq_i · tq[row]) · (xk_j · tk[row]))
     a_ij = softmax_j(s_ij)
-    out_i = Σ_j a_ij v_j   and   Σ_j a_ij (xv_j · Tv[row])
+    out_i = Σ_j a_ij v_j   and   Σ_j a_ij (xv_j · tv[row])
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,76 +17,64 @@ from torch import Tensor
 from translution.geometry import Pairs
 
 
-class Operand(NamedTuple):
-    """The queries, the keys or the values. Queries and keys have the same parts."""
-
-    dense: Tensor | None = None  # (batch, heads, tokens, head_dim). Keys and values may have a head for each group.
-    per_pair: Tensor | None = None  # (batch, tokens, width)
-
-
-class Tables(NamedTuple):
-    """Each is (rows, width, heads × head_dim). Where one is None, that operand's `per_pair` is used as it is."""
-
-    heads: int
-    q: Tensor | None
-    k: Tensor | None
-    v: Tensor | None
-
-
 class Problem(NamedTuple):
-    """The arguments of `relative_attention`, as each of its paths takes them."""
+    """Queries and keys have the same parts. Where a table is None, that per-pair part is used as it is."""
 
-    queries: Operand
-    keys: Operand
-    values: Operand
-    tables: Tables | None  # None for plain attention
     pairs: Pairs
+    heads: int
     scale: float
+    q: Any = None  # the dense parts: (batch, heads, tokens, head_dim). Keys and values may have a head for each group.
+    k: Any = None
+    v: Any = None
+    xq: Any = None  # the per-pair parts: (batch, tokens, width)
+    xk: Any = None
+    xv: Any = None
+    tq: Tensor | None = None  # (rows, width, heads × head_dim)
+    tk: Tensor | None = None
+    tv: Tensor | None = None
     dropout: float = 0.0
     backend: str = "auto"
     need_weights: bool = False
 
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self.q, self.k, self.v, self.xq, self.xk, self.xv, self.tq, self.tk, self.tv
+
+    @property
+    def has_tables(self) -> bool:
+        return self.tq is not None or self.tk is not None or self.tv is not None
+
 
 class Attended(NamedTuple):
-    dense: Tensor | None  # the weighted sum of each part of the values, as (batch, queries, heads × head_dim)
-    per_pair: Tensor | None = None
-    weights: Tensor | None = None  # (batch, heads, queries, keys), after dropout, if they were asked for
-    path: str = ""  # the one that ran
+    dense: Any  # the weighted sum of each part of the values, as (batch, queries, heads × head_dim), or None
+    per_pair: Any = None
+    weights: Any = None  # (batch, heads, queries, keys), after dropout, at least if they were asked for
 
 
 def attend(problem: Problem) -> Attended:
-    queries, keys, values, tables, pairs, scale, dropout, *_ = problem
-    device = next(part for part in queries if part is not None).device
-    i, j, row, has_row = index_pairs(pairs, device)
+    (pairs, heads, scale), (q, k, v, xq, xk, xv, tq, tk, tv) = problem[:3], problem.tensors
+    device = (xq if q is None else q).device
+    i, j = torch.meshgrid([torch.arange(size, device=device) for size in pairs.region.shape], indexing="ij")
+    row, has_row = pairs.rows(device), pairs.geometry.attends(*pairs.region.tokens(device), pairs.region.grid)
 
-    scores = 0 if pairs.bias is None else pairs.bias
-    if queries.dense is not None and keys.dense is not None:
-        scores = scores + scale * queries.dense @ repeat_heads(keys.dense, queries.dense.shape[1]).mT
-    if tables is not None and queries.per_pair is not None and keys.per_pair is not None:
-        q = pair_vectors(queries.per_pair, tables.q, i, row, tables.heads)
-        k = pair_vectors(keys.per_pair, tables.k, j, row, tables.heads)
-        scores = scores + scale * (q * k).sum(-1) * has_row
-    assert isinstance(scores, Tensor)
+    scores: Any = 0 if pairs.bias is None else pairs.bias
+    if q is not None:
+        scores = scores + scale * q @ repeat_heads(k, heads).mT
+    if xq is not None:
+        dots = (pair_vectors(xq, tq, i, row, heads) * pair_vectors(xk, tk, j, row, heads)).sum(-1)
+        scores = scores + scale * dots * has_row
 
     if (allowed := pairs.allowed(device)) is None:
         weights = scores.softmax(-1)
     else:  # a query with no keys gets zeros
         weights = scores.masked_fill(~allowed & allowed.any(-1, keepdim=True), -torch.inf).softmax(-1) * allowed
-    weights = F.dropout(weights, dropout) if dropout else weights
+    weights = F.dropout(weights, problem.dropout) if problem.dropout else weights
 
-    dense = per_pair = None
-    if values.dense is not None:
-        dense = join_heads(weights.to(values.dense.dtype) @ repeat_heads(values.dense, weights.shape[1]))
-    if tables is not None and values.per_pair is not None:
-        v = pair_vectors(values.per_pair, tables.v, j, row, tables.heads)
-        per_pair = join_heads(((weights * has_row).to(v.dtype)[..., None, :] @ v).squeeze(-2))
+    dense, per_pair = None if v is None else join_heads(weights.to(v.dtype) @ repeat_heads(v, heads)), None
+    if xv is not None:
+        vectors = pair_vectors(xv, tv, j, row, heads)
+        per_pair = join_heads(((weights * has_row).to(vectors.dtype)[..., None, :] @ vectors).squeeze(-2))
     return Attended(dense, per_pair, weights)
-
-
-def index_pairs(pairs: Pairs, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each (query, key): the query's index, the key's, their row, and whether the tables have a row for them."""
-    i, j = torch.meshgrid([torch.arange(size, device=device) for size in pairs.region.shape], indexing="ij")
-    return i, j, pairs.rows(device), pairs.geometry.attends(*pairs.region.tokens(device), pairs.region.grid)
 
 
 def pair_vectors(x: Tensor, table: Tensor | None, token: Tensor, row: Tensor, heads: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The path for α on a CPU: one node of autograd, whose dense scores, softmax and dense values are one native call.
+"""The path for α on a CPU: between the primitives, `csrc/dense.h` does the dense scores, softmax and dense values.
 
 The narrow scores become the weights where they lie, and so do their gradients.
 """
@@ -10,41 +10,58 @@ import torch
 from torch import Tensor
 
 from translution.ops import library, native
-from translution.ops.autograd import refuse_second_derivative
-from translution.ops.fused import can_run
-from translution.ops.pairs import compute
-from translution.ops.pairs.planning import locate
+from translution.ops.kernel import Memo, are_real, bind
+from translution.ops.pairs.definition import WEIGHTS, XQ
+from translution.ops.relative import pairwise
 from translution.ops.relative.definition import Attended, Problem, repeat_heads, split_heads
 
 _FEWEST_QUERIES = 8  # for fewer, as in decoding, rearranging the keys costs more than it saves
 
 
 def supports(problem: Problem) -> bool:
-    (q, xq), (k, _), (v, _) = problem[:3]
-    if q is None or xq is None or k is None or v is None or problem.tables is None:
+    q, tensors = problem.q, problem.tensors
+    if q is None or problem.xq is None or problem.dropout or problem.need_weights or problem.pairs.bias is not None:
         return False
-    if problem.dropout or problem.need_weights or problem.pairs.bias is not None or torch.is_autocast_enabled("cpu"):
+    if not are_real(*tensors) or torch.is_autocast_enabled("cpu") or q.shape[2] < _FEWEST_QUERIES:
         return False
-    return (
-        can_run(problem.backend, q, k, v, xq, *[table for table in problem.tables[1:] if table is not None])
-        and q.shape[2] >= _FEWEST_QUERIES
-        and q.shape[0] * q.shape[1] >= torch.get_num_threads()
+    return q.shape[0] * q.shape[1] >= torch.get_num_threads() and native.takes(
+        problem.backend, native.FLOAT32, *tensors
     )
 
 
 def attend(problem: Problem) -> Attended:
-    (q, xq), (k, xk), (v, xv), tables, pairs = problem[:5]
-    assert q is not None and k is not None and v is not None and tables is not None
-    (batch, heads, _, head_dim), (queries, keys) = q.shape, pairs.region.shape
-    k, v = repeat_heads(k, heads), repeat_heads(v, heads)
-    shapes = [(batch, tables.heads, tokens, head_dim) for tokens in (queries, keys, keys)]
-    if [q.shape, k.shape, v.shape] != shapes or xq is None or xq.shape[0] != batch:
+    (pairs, heads, scale), (q, k, v, xq, *others) = problem[:3], problem.tensors
+    k, v, (queries, keys) = repeat_heads(k, heads), repeat_heads(v, heads), pairs.region.shape
+    if [q.shape, k.shape, v.shape] != (shapes := [(len(xq), heads, n, q.shape[3]) for n in (queries, keys, keys)]):
         raise ValueError(f"q, k and v must have the shapes {shapes}, got {[q.shape, k.shape, v.shape]}")
-    if (allowed := pairs.allowed(q.device)) is not None:
-        allowed = allowed.to("cpu", torch.bool).expand(*allowed.shape[:-1], keys).contiguous()
-        allowed = allowed.expand(batch, heads, queries, keys)
-    where = *locate(pairs.geometry, pairs.region), "native"
-    return Attended(*_Attend.apply(q, k, v, xq, xk, tables.q, tables.k, xv, tables.v, (allowed, problem.scale, where)))
+    narrow = [None if x is None else x.contiguous() for x in (xq, *others)]
+    return Attended(*_attend(q, k, v, *narrow, Problem(pairs, heads, scale, backend="native")))
+
+
+def _forward(memo: Memo | None, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    q, k, v, xq, xk, xv, tq, tk, tv, problem = arguments
+    (batch, heads, queries, head_dim), where = q.shape, pairwise.where(problem)
+    weights = pairwise.compute("scores_forward", (None, xq, xk, tq, tk), heads, where)[WEIGHTS]
+    if (allowed := problem.pairs.allowed(q.device)) is not None:
+        allowed = allowed.to("cpu", torch.bool).expand(*allowed.shape[:-1], k.shape[2]).contiguous().expand_as(weights)
+    dense = q.new_empty(batch, queries, heads * head_dim)
+    _run(problem.scale, q=q, k=k, v=v, weights=weights, out=split_heads(dense, head_dim), allowed=allowed)
+    if memo:
+        memo.kept.append(weights)
+    values = weights, None, xv, None, tv
+    return dense, None if xv is None else pairwise.compute("values_forward", values, heads, where)[XQ]
+
+
+def _backward(memo: Memo, grads: tuple[Tensor, Tensor], *arguments: Any) -> tuple[Tensor | None, ...]:
+    (q, k, v, xq, xk, xv, tq, tk, tv, problem), (weights,) = arguments, memo.kept
+    values, at = (weights, grads[1], xv, None, tv), (problem.heads, pairwise.where(problem))
+    found = [torch.zeros_like(weights), *[None] * 4] if xv is None else pairwise.compute("values_backward", values, *at)
+    grad, _, xv_grad, _, tv_grad = found
+    dense = {"q_grad": native.token_major(q), "k_grad": native.token_major(k), "v_grad": native.token_major(v)}
+    out = grads[0].unflatten(2, (-1, q.shape[3])).transpose(1, 2)
+    _run(problem.scale, q=q, k=k, v=v, weights=weights, weights_grad=grad, out=out, **dense)
+    _, xq_grad, xk_grad, tq_grad, tk_grad = pairwise.compute("scores_backward", (grad, xq, xk, tq, tk), *at)
+    return *dense.values(), xq_grad, xk_grad, xv_grad, tq_grad, tk_grad, tv_grad
 
 
 def _run(scale: float, **tensors: Tensor | None) -> None:
@@ -55,30 +72,4 @@ def _run(scale: float, **tensors: Tensor | None) -> None:
     native.check(library.kernels().dense(ctypes.byref(call)), held["q"])
 
 
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        q, k, v, xq, xk, tq, tk, xv, tv, (allowed, ctx.scale, ctx.where) = inputs
-        batch, heads, queries, head_dim = q.shape
-        xq, xk, xv = xq.contiguous(), xk.contiguous(), None if tv is None or xv is None else xv.contiguous()
-        weights = compute.scores_forward(xq, xk, tq, tk, heads, *ctx.where)
-        dense = q.new_empty(batch, queries, heads * head_dim)
-        _run(ctx.scale, q=q, k=k, v=v, weights=weights, out=split_heads(dense, head_dim), allowed=allowed)
-        ctx.save_for_backward(q, k, v, xq, xk, tq, tk, xv, tv, weights)
-        return dense, None if xv is None else compute.values_forward(weights, xv, tv, *ctx.where)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        q, k, v, xq, xk, tq, tk, xv, tv, weights = saved = ctx.saved_tensors
-        with torch.no_grad():
-            grad, xv_grad, tv_grad = (
-                (torch.zeros_like(weights), None, None)
-                if xv is None
-                else compute.values_backward(grads[1], weights, xv, tv, *ctx.where)
-            )
-            dense = {"q_grad": native.token_major(q), "k_grad": native.token_major(k), "v_grad": native.token_major(v)}
-            out = grads[0].unflatten(2, (-1, q.shape[3])).transpose(1, 2)
-            _run(ctx.scale, q=q, k=k, v=v, weights=weights, weights_grad=grad, out=out, **dense)
-            narrow = iter(compute.scores_backward(grad, xq, xk, tq, tk, q.shape[1], *ctx.where))
-        found = *dense.values(), *(None if x is None else next(narrow) for x in (xq, xk, tq, tk)), xv_grad, tv_grad
-        return *refuse_second_derivative(found, *saved, *grads), None
+_attend = bind(9, _forward, _backward, lambda *all: pairwise.attend(Problem(*all[9][:3], *all[:9]))[:2])

@@ -6,24 +6,16 @@ one more key, whose score is the band's log-sum-exp: that key's weight is then t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from translution.geometry import Pairs, Region
-from translution.geometry.blocks import UNBLOCKED_TOKENS
-from translution.ops.pairs.primitives import autocast
+from translution.geometry.pairs import UNBLOCKED_TOKENS
 from translution.ops.relative import attention, pairwise
-from translution.ops.relative.definition import (
-    Attended,
-    Operand,
-    Problem,
-    Tables,
-    join_heads,
-    repeat_heads,
-    split_heads,
-)
+from translution.ops.relative.definition import Attended, Problem, join_heads, repeat_heads, split_heads
 
 FEWEST_TOKENS = 256
 SMALLEST_CHUNK = 16
@@ -33,7 +25,7 @@ TOKENS_PER_OFFSET = 8  # of the band, below which too few pairs are far
 def supports(problem: Problem) -> bool:
     pairs = problem.pairs
     geometry, (start, tokens) = pairs.geometry, pairs.region.queries
-    if problem.tables is None or problem.dropout or problem.need_weights or pairs.bias is not None:
+    if not problem.has_tables or problem.dropout or problem.need_weights or pairs.bias is not None:
         return False
     if len(geometry.axes) > 1 or not (geometry.causal and pairs.reach.causal) or geometry.axes[0].shared_from is None:
         return False
@@ -48,10 +40,10 @@ def supports(problem: Problem) -> bool:
 
 
 def attend(problem: Problem) -> Attended:
-    tables, band, mask = problem.tables, problem.pairs.geometry.axes[0].shared_from, problem.pairs.mask
-    assert tables is not None and band is not None
-    q, k, v = (_by_last_row(*pair, tables.heads) for pair in zip(problem[:3], tables[1:], strict=True))
-    q, k, v = (autocast(x.to(v.dtype)) for x in (q * problem.scale, k, v))
+    band: Any = problem.pairs.geometry.axes[0].shared_from
+    heads, mask = problem.heads, problem.pairs.mask
+    q, k, v = (_by_last_row(heads, *problem.tensors[part::3]) for part in range(3))
+    q, k, v = (pairwise.autocast(x.to(v.dtype)) for x in (q * problem.scale, k, v))
     batch, _, tokens, width = v.shape
     blocked = -min(torch.finfo(v.dtype).max / 4, 1e30)  # a score that gets no weight, and stays finite
     log_sum, weigh_band = _score_band(problem, band, blocked / 2)
@@ -64,13 +56,13 @@ def attend(problem: Problem) -> Attended:
         k_extra[..., 2] = torch.where(mask[:, 0], 0.0, blocked)
     wide = (max(q.shape[3], width) + 3 + 7) // 8 * 8  # CUDA's fused kernels need a multiple of 8
     q, k, v = _widen(q, wide, q_extra), _widen(k, wide, k_extra), _widen(v, wide, v.new_zeros(*v.shape[:3], 3))
-    extra = F.pad(q.new_ones(2), (wide - 3, 1)).expand(batch, tables.heads, 1, wide)
+    extra = F.pad(q.new_ones(2), (wide - 3, 1)).expand(batch, heads, 1, wide)
 
     # With the extra key first, and the queries moved up by the band, the causal mask is the usual one.
     k, v = (torch.cat([extra, x[:, :, : tokens - band]], 2) for x in (k, v))
-    far = attention.unmasked(q[:, :, band - 1 :], k, v, causal=True, scale=1.0, dropout=0.0, backend=problem.backend)
+    (far,) = attention.unmasked(q[:, :, band - 1 :], k, v, True, 1.0, 0.0, problem.backend)
     near = weigh_band(F.pad(far[..., -2:-1], (0, 0, band - 1, 0), value=1))
-    cut = 0 if problem.values.dense is None else problem.values.dense.shape[3]
+    cut = 0 if problem.v is None else problem.v.shape[3]
     dense, per_pair = (
         None if part is None else part + F.pad(join_heads(rest), (0, 0, band - 1, 0))
         for part, rest in zip(near, (far[..., :cut], far[..., cut:width]), strict=True)
@@ -82,11 +74,11 @@ def _widen(x: Tensor, width: int, last: Tensor) -> Tensor:
     return torch.cat([x, x.new_zeros(*x.shape[:3], width - x.shape[3] - last.shape[3]), last], 3)
 
 
-def _by_last_row(operand: Operand, table: Tensor | None, heads: int) -> Tensor:
-    """Both parts of an operand as one of ordinary attention, (batch, heads, tokens, width)."""
-    parts = [] if operand.dense is None else [repeat_heads(operand.dense, heads)]
-    if operand.per_pair is not None:
-        projected = operand.per_pair if table is None else operand.per_pair @ table[-1]
+def _by_last_row(heads: int, dense: Tensor | None, per_pair: Tensor | None, table: Tensor | None) -> Tensor:
+    """Both parts of the queries, the keys or the values as one of ordinary attention, (batch, heads, tokens, width)."""
+    parts = [] if dense is None else [repeat_heads(dense, heads)]
+    if per_pair is not None:
+        projected = per_pair if table is None else per_pair @ table[-1]
         parts.append(split_heads(projected, projected.shape[2] // heads))
     return torch.cat(parts, 3) if len(parts) > 1 else parts[0]
 
@@ -96,8 +88,7 @@ def _score_band(problem: Problem, band: int, floor: float) -> tuple[Tensor, Call
 
     Chunks of queries, each with the keys that it reaches, are stacked as one batch. With no key, the sum is `floor`.
     """
-    tables, pairs = problem.tables, problem.pairs
-    assert tables is not None
+    pairs, some = problem.pairs, problem.xv if problem.v is None else problem.v
     tokens, size, halo = pairs.region.queries[1], max(SMALLEST_CHUNK, band), band - 1
     chunks = (tokens + size - 1) // size
 
@@ -106,20 +97,17 @@ def _score_band(problem: Problem, band: int, floor: float) -> tuple[Tensor, Call
         x = F.pad(x, (0, 0, size, chunks * size - tokens)).unflatten(-2, (chunks + 1, size)).movedim(-3, 1)
         return torch.cat([x[:, :-1, ..., size - before :, :], x[:, 1:]], -2).flatten(0, 1)
 
-    queries, keys, values = (
-        Operand(*[None if x is None else stacked(x, before) for x in operand])
-        for operand, before in zip(problem[:3], (0, halo, halo), strict=True)
-    )
-    some = next(x for x in problem.values if x is not None)
+    parts = zip(problem.tensors[:6], (0, halo, halo) * 2, strict=True)
+    tensors: list[Any] = [None if x is None else stacked(x, before) for x, before in parts]
+    tensors += [None if table is None else table[:-1] for table in problem.tensors[6:]]
     batch, present = some.shape[0], some.new_ones((1, 1, 1, tokens), dtype=torch.bool)
     present = stacked((present if pairs.mask is None else pairs.mask).expand(batch, 1, 1, tokens).mT, halo).mT
     region = Region((halo + size,), (halo, halo + size), ((0, halo + size),))
-    near_tables = Tables(tables.heads, *[None if table is None else table[:-1] for table in tables[1:]])
     near_pairs = Pairs(pairs.geometry.nearer_than(band), region, present)
-    near = Problem(queries, keys, values, near_tables, near_pairs, problem.scale, 0.0, problem.backend)
+    near = Problem(near_pairs, problem.heads, problem.scale, *tensors)._replace(backend=problem.backend)
 
-    scores, allowed = pairwise.scores(near), near_pairs.allowed(some.device)
-    assert allowed is not None
+    scores = pairwise.scores(near)
+    allowed: Any = near_pairs.allowed(some.device)
     precise = scores.to(torch.promote_types(scores.dtype, torch.float32)).masked_fill(~allowed, floor)
     weights, (top, place) = precise.softmax(-1), precise.max(-1, keepdim=True)
     log_sum = top - weights.gather(-1, place).log()  # `logsumexp` would keep the scores for the backward pass

@@ -1,12 +1,27 @@
-"""The general path: a score for every pair from the primitives, then stock PyTorch's softmax."""
+"""The general path: a score for every pair from one primitive, stock PyTorch's softmax, and values from the other.
+
+A primitive takes its geometry as text and its region as integers, and looks its plan up inside. So `torch.compile` and
+`torch.export` see one opaque call whose sizes may be symbolic.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from translution.ops.pairs.primitives import pair_scores, pair_values
-from translution.ops.relative import kept
+from translution.hooks import when_imported
+from translution.ops import dispatch
+from translution.ops.kernel import KernelError, Memo, Op, bind, warn_of_failed_build
+from translution.ops.pairs import far_rows, native, portable, triton
+from translution.ops.pairs.definition import TQ, WEIGHTS, XK, XQ, Form
+from translution.ops.pairs.planning import locate, plan_for
 from translution.ops.relative.definition import Attended, Problem, join_heads
+
+WHERE = "str geometry, SymInt[] window, str backend"  # an op's last arguments
 
 
 def attend(problem: Problem) -> Attended:
@@ -15,22 +30,14 @@ def attend(problem: Problem) -> Attended:
 
 def scores(problem: Problem) -> Tensor:
     """The scaled scores, without the bias, as a new (batch, heads, queries, keys) tensor."""
-    total, q, k = per_pair_scores(problem), problem.queries.dense, problem.keys.dense
-    if q is not None and k is not None:
-        dense = _grouped_product(q * problem.scale, k.mT)
+    total: Any = None
+    if problem.xk is not None:
+        xq, xk = autocast(problem.xq * problem.scale), autocast(problem.xk)
+        total = pair_scores(xq, xk, problem.tq, problem.tk, problem.heads, *where(problem))
+    if problem.q is not None:
+        dense = _grouped_product(problem.q * problem.scale, problem.k.mT)
         total = dense if total is None else total.add_(dense) if total.dtype == dense.dtype else total + dense
-    assert total is not None
     return total
-
-
-def per_pair_scores(problem: Problem) -> Tensor | None:
-    xq, xk, tables, pairs = problem.queries.per_pair, problem.keys.per_pair, problem.tables, problem.pairs
-    if xq is None or xk is None or tables is None:
-        return None
-    xq = xq * problem.scale
-    if (found := kept.scores(xq, xk, tables, pairs, problem.backend)) is not None:
-        return found
-    return pair_scores(xq, xk, tables.q, tables.k, tables.heads, pairs.geometry, pairs.region, problem.backend)
 
 
 def softmax(problem: Problem, scores: Tensor) -> Tensor:
@@ -48,18 +55,11 @@ def softmax(problem: Problem, scores: Tensor) -> Tensor:
 
 def weigh_values(problem: Problem, weights: Tensor) -> Attended:
     """Dropout, then the weighted sums of both parts of the values."""
-    v = problem.values.dense
+    v, xv = problem.v, problem.xv
     weights = weights if v is None else weights.to(v.dtype)
     weights = F.dropout(weights, problem.dropout) if problem.dropout else weights
-    dense = None if v is None else join_heads(_grouped_product(weights, v))
-    return Attended(dense, per_pair_values(problem, weights), weights)
-
-
-def per_pair_values(problem: Problem, weights: Tensor) -> Tensor | None:
-    x, tables, pairs = problem.values.per_pair, problem.tables, problem.pairs
-    if x is None or tables is None or tables.v is None:
-        return None
-    return pair_values(weights, x, tables.v, pairs.geometry, pairs.region, problem.backend)
+    per_pair = None if xv is None else pair_values(autocast(weights), autocast(xv), problem.tv, *where(problem))
+    return Attended(None if v is None else join_heads(_grouped_product(weights, v)), per_pair, weights)
 
 
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
@@ -68,3 +68,80 @@ def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
     if b.shape[1] == heads:
         return a @ b
     return (a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, width) @ b).view(batch, heads, rows, b.shape[3])
+
+
+def where(problem: Problem) -> tuple[str, list[int], str]:
+    return *locate(problem.pairs.geometry, problem.pairs.region), problem.backend
+
+
+def autocast(x: Tensor) -> Tensor:
+    """Casts an activation as a matrix product would. Tables stay as they are: a cast copy of them would be huge."""
+    kind = x.device.type
+    if kind == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
+        return x
+    return x.to(torch.get_autocast_dtype(kind))
+
+
+def compute(job: str, operands: Sequence[Any], heads: int, where: Sequence[Any], memo: Memo | None = None) -> list[Any]:
+    """A job of `pairs/definition.py`: checks the operands, plans, runs the backend, and adds the far rows."""
+    (geometry, region, name), xk = where, operands[XK]
+    plan = plan_for(operands, heads, geometry, region)
+    form = Form(job, plan, heads, [None if x is None else x.resolve_neg().contiguous() for x in operands])
+    backend, kind = dispatch.resolve(name, xk.device, xk.dtype), xk.device.type
+    with torch.autocast(kind, enabled=False) if kind != "meta" and torch.is_autocast_enabled(kind) else nullcontext():
+        if not len(plan.runs) or not len(xk):
+            grads: list[Any] = [xk.new_zeros(form.shape(place)) if place in form.wanted else None for place in range(5)]
+        elif backend == "native":
+            if memo and job == "scores_forward" and any(memo.needed):
+                memo.kept.extend(native.room_to_keep(form))
+            grads = native.run(form, memo.kept if memo else None)
+        else:
+            grads = _run_triton(form, name) if backend == "triton" else portable.run(form)
+        for place in form.wanted:
+            if grads[place].dtype != (dtype := (xk if place < TQ else operands[place]).dtype):
+                grads[place] = grads[place].to(dtype)
+        if plan.far and len(xk):
+            far_rows.add(form, grads)
+    return grads
+
+
+def _run_triton(form: Form, name: str) -> list[Any]:
+    """Each width has its own builds, so one may fail after the check at first use has passed."""
+    try:
+        return triton.run(form)
+    except KernelError as error:
+        if name != "auto":
+            raise
+        warn_of_failed_build(error)
+    return portable.run(form)
+
+
+def _scores(memo: Memo | None, xq: Tensor, xk: Tensor, tq: Any, tk: Any, heads: int, *where: Any) -> Tensor:
+    return compute("scores_forward", (None, xq, xk, tq, tk), heads, where, memo)[WEIGHTS]
+
+
+def _scores_backward(memo: Memo | None, grads: Sequence[Tensor], *arguments: Any) -> list[Any]:
+    return compute("scores_backward", (*grads, *arguments[:4]), arguments[4], arguments[5:], memo)[XQ:]
+
+
+def _values(_: Memo | None, weights: Tensor, x: Tensor, table: Tensor, *where: Any) -> Tensor:
+    return compute("values_forward", (weights, None, x, None, table), weights.shape[1], where)[XQ]
+
+
+def _values_backward(_: Any, grads: Sequence[Tensor], weights: Tensor, x: Tensor, table: Tensor, *where: Any) -> Any:
+    return compute("values_backward", (weights, *grads, x, None, table), weights.shape[1], where)[WEIGHTS::2]
+
+
+_SCORES = Op(
+    "pair_scores",
+    f"Tensor xq, Tensor xk, Tensor? tq, Tensor? tk, int heads, {WHERE}",
+    lambda xq, xk, tq, tk, heads, *_: xq.new_empty(xq.shape[0], heads, xq.shape[1], xk.shape[1]),
+)
+_VALUES = Op(
+    "pair_values",
+    f"Tensor weights, Tensor x, Tensor table, {WHERE}",
+    lambda weights, x, table, *_: x.new_empty(x.shape[0], weights.shape[2], table.shape[2]),
+)
+pair_scores = bind(4, _scores, _scores_backward, _SCORES)  # (xq_i · tq[row]) · (xk_j · tk[row]), or 0 with no row
+pair_values = bind(3, _values, _values_backward, _VALUES)  # Σ_j weights_ij (x_j · table[row])
+when_imported("torch.utils.flop_counter", lambda: import_module("translution.ops.pairs.flops"))

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The kernels of `ops/window.py`. `w` is a `window.Form`.
+"""The kernels of the window sum. `w` is a `triton.Form`.
 
 A program takes `w.lines` tokens, and up to `w.lanes` channels from each half of one head, since RoPE pairs those. Parts
 that are not turned are cut the same way. All tensors are contiguous (batch, tokens, channels).

@@ -1,6 +1,6 @@
 """The `triton` backend. This module imports without Triton, and `unsupported` then says so.
 
-Both primitives and their gradients are four kernels: the first two in `by_row`, and the others in `by_token`.
+The form's gradients are four kernels: the first two in `by_row`, and the others in `by_token`.
 
     kernel            a program keeps                           and streams        computes
     pair_dots         up to 64 columns of one row's matrices    that row's pairs   scores; the weights' gradient
@@ -15,16 +15,11 @@ A width of 192 is three blocks of 64, with no padding, and α's three heads of 8
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from translution.geometry import PairPlan
-from translution.ops.pairs.triton.schedule import KEYS, QUERIES
-
-if TYPE_CHECKING:
-    from translution.ops.pairs.triton.launch import Call
+from translution.ops.pairs.definition import Form
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -47,52 +42,5 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _call(plan: PairPlan, like: Tensor, heads: int, *tables: Tensor | None) -> "Call":
-    from translution.ops.pairs.triton.launch import Call
-
-    return Call(plan, like, next(table for table in tables if table is not None), heads)
-
-
-def scores_forward(plan: PairPlan, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None, heads: int) -> Tensor:
-    if not len(plan.runs):
-        return xq.new_zeros(len(xq), heads, *plan.region.shape)
-    call = _call(plan, xq, heads, tq, tk)
-    return call.pair_dots(call.side(QUERIES, xq, tq), call.side(KEYS, xk, tk))
-
-
-def scores_backward(
-    plan: PairPlan, grad: Tensor, xq: Tensor, xk: Tensor, tq: Tensor | None, tk: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    if not len(plan.runs):
-        tq_grad, tk_grad = (None if table is None else torch.zeros_like(table) for table in (tq, tk))
-        return torch.zeros_like(xq), torch.zeros_like(xk), tq_grad, tk_grad
-    call = _call(plan, xq, grad.shape[1], tq, tk)
-    grad, queries, keys = call.by_pair(grad), call.side(QUERIES, xq, tq), call.side(KEYS, xk, tk)
-    return (
-        call.input_gradient(grad, queries, keys),
-        call.input_gradient(grad, keys, queries),
-        None if tq is None else call.table_gradient(grad, queries, keys, tq),
-        None if tk is None else call.table_gradient(grad, keys, queries, tk),
-    )
-
-
-def values_forward(plan: PairPlan, weights: Tensor, x: Tensor, table: Tensor) -> Tensor:
-    if not len(plan.runs):
-        return x.new_zeros(len(x), weights.shape[2], table.shape[2])
-    call = _call(plan, x, weights.shape[1], table)
-    return call.weighted_sums(call.by_pair(weights), call.side(KEYS, x, table))
-
-
-def values_backward(
-    plan: PairPlan, grad: Tensor, weights: Tensor, x: Tensor, table: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output's gradient stands where the scores have queries without a table."""
-    if not len(plan.runs):
-        return torch.zeros_like(weights), torch.zeros_like(x), torch.zeros_like(table)
-    call = _call(plan, x, weights.shape[1], table)
-    weights, queries, keys = call.by_pair(weights), call.side(QUERIES, grad, None), call.side(KEYS, x, table)
-    return (
-        call.pair_dots(queries, keys),
-        call.input_gradient(weights, keys, queries),
-        call.table_gradient(weights, keys, queries, table),
-    )
+def run(form: Form) -> list[Any]:
+    return import_module("translution.ops.pairs.triton.launch").Call(form).gradients()

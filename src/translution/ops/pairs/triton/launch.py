@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from triton.runtime import JITFunction
 
-from translution.geometry import PairPlan
-from translution.ops.errors import KernelError
+from translution.ops.kernel import KernelError
+from translution.ops.pairs.definition import KEYS, QUERIES, TQ, WEIGHTS, XK, XQ, Form
 from translution.ops.pairs.triton import by_row, by_token, copies, schedule, tuning
-from translution.ops.pairs.triton.schedule import QUERIES, Segments
+from translution.ops.pairs.triton.schedule import Segments
 from translution.ops.pairs.triton.tiles import Blocks, Tile, Widths, ceil_div, cut, power_of_two
 
 INTERPRETED = not isinstance(by_row.pair_dots, JITFunction)
@@ -25,7 +25,7 @@ class Side(NamedTuple):
     """The queries or the keys, as the kernels read them."""
 
     which: int  # QUERIES or KEYS
-    x: Tensor  # (tokens, batch, width)
+    x: Any  # (tokens, batch, width), or None if only its gradient is taken
     table: Tensor | None  # the rows in use, in x's dtype
 
 
@@ -48,18 +48,32 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: int) -> None:
 
 
 class Call:
-    """One call of a primitive, on a plan that has runs."""
-
-    def __init__(self, plan: PairPlan, like: Tensor, table: Tensor, heads: int) -> None:
+    def __init__(self, form: Form) -> None:
+        self.form, plan, like, table, heads = form, form.plan, form.operands[XK], form.table, form.heads
         self.plan, self.batch, self.heads, self.dtype, self.device = plan, len(like), heads, like.dtype, like.device
         # This setting follows `torch.set_float32_matmul_precision`, whose getter raises once both have been used.
         tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.widths = Widths(table.shape[1], table.shape[2], heads, like.element_size(), "tf32" if tf32 else "ieee")
         self.rows, self.key_count = schedule.used_rows(plan), plan.region.shape[1]
 
-    def side(self, which: int, x: Tensor, table: Tensor | None) -> Side:
+    def gradients(self) -> list[Any]:
+        operands, wanted = self.form.operands, self.form.wanted
+        sides, grads = (self.side(QUERIES), self.side(KEYS)), dict.fromkeys(range(5))
+        weights: Any = None if operands[WEIGHTS] is None else self.by_pair(operands[WEIGHTS])
+        if WEIGHTS in wanted:
+            grads[WEIGHTS] = self.pair_dots(*sides)
+        for own, partner in (sides, sides[::-1]):
+            if XQ + own.which in wanted:
+                grads[XQ + own.which] = self.input_gradient(weights, own, partner)
+            if TQ + own.which in wanted:
+                grads[TQ + own.which] = self.table_gradient(weights, own, partner, operands[TQ + own.which])
+        return [*grads.values()]
+
+    def side(self, which: int) -> Side:
         """Under autocast the cast rows last for this call only. They halve what every program loads."""
-        return Side(which, x.transpose(0, 1).contiguous(), None if table is None else table[self.rows].to(x.dtype))
+        x, table = self.form.operands[XQ + which :: 2]
+        x = None if x is None else x.transpose(0, 1).contiguous()
+        return Side(which, x, None if table is None else table[self.rows].to(self.dtype))
 
     def by_pair(self, weights: Tensor) -> Tensor:
         """(batch, heads, queries, keys) as (pairs, heads, batch)."""

@@ -14,7 +14,6 @@ from translution.geometry import PairPlan
 from translution.geometry.plan import Ints
 from translution.ops.pairs.upload import cached, count_from, device_runs, pair_tokens, row_counts, spelled, upload
 
-QUERIES, KEYS = 0, 1
 MOST_SEGMENTS = 128  # of one owner, since one program adds them up
 
 

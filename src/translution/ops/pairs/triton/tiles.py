@@ -1,7 +1,7 @@
 """The short lists of tiles, and how a tile cuts one layer's widths and batch into blocks."""
 
-from dataclasses import dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import NamedTuple
 
 NARROW = 32  # a table up to this square is one block, as α's are
@@ -53,33 +53,41 @@ class Widths(NamedTuple):
         return "narrow" if max(self.width_in, self.width_out) <= NARROW else "wide"
 
 
-@dataclass(frozen=True)
-class Blocks:
-    """A kernel's compile-time constants.
+class Constants(SimpleNamespace):
+    """A kernel's compile-time constants. Triton tells its builds apart by their hash and their text."""
 
-    A matrix's inputs are cut into chunks, and its outputs into slabs. A slab holds several narrow heads, each padded to
-    a power of two, or one part of a wide head. A tile's lines are `group` tokens or pairs, times `samples`.
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(vars(self).values()))
+
+
+class Blocks(Constants):
+    """A matrix's inputs are cut into chunks, and its outputs into slabs.
+
+    A slab holds several narrow heads, each padded to a power of two, or one of a wide head's `parts`. A tile's lines
+    are `group` tokens or pairs, times `samples`.
     """
 
-    width_in: int
-    width_out: int
-    heads: int
-    head_dim: int
-    precision: str
-    stages: int  # named at each loop, or Triton would prefetch only the operands of products
-    lines: int
-    group: int
-    samples: int
-    chunk: int
-    chunks: int
-    slab: int
-    slabs: int
-    slab_heads: int
-    slab_dim: int
-    parts: int
-    kept: int  # accumulators in one program: slabs in `weighted_sums`, chunks in the gradients
-    shares: int  # programs that divide the slabs or chunks between them
-    hold: bool
+    def __init__(self, kernel: str, tile: Tile, widths: Widths, batch: int) -> None:
+        self.width_in, self.width_out, self.heads, itemsize, self.precision = widths
+        self.head_dim, self.lines = self.width_out // self.heads, tile.lines
+        self.stages = tile.stages  # named at each loop, or Triton would prefetch only the operands of products
+        self.hold = tile.hold and self.width_in * itemsize <= WIDEST_HELD
+        self.chunk = min(max(power_of_two(self.width_in), 16), tile.block)  # tensor cores take no block under 16
+        self.slab_dim = min(power_of_two(self.head_dim), tile.block)
+        self.slab = min(max(power_of_two(self.heads) * self.slab_dim, 16), tile.block)
+        self.slab_heads, self.parts = self.slab // self.slab_dim, ceil_div(self.head_dim, self.slab_dim)
+        self.chunks = ceil_div(self.width_in, self.chunk)
+        self.slabs = ceil_div(self.heads, self.slab_heads) * self.parts
+        accumulators = self.slabs if kernel == "weighted_sums" else self.chunks
+        self.shares = ceil_div(accumulators, tile.kept)  # programs that divide those between them
+        self.kept = ceil_div(accumulators, self.shares)
+        # Many samples pad the batch. Many tokens idle more often, as they do not all have a partner at each offset.
+        options = [2**bit for bit in range(tile.lines.bit_length())]
+        self.samples = min(options, key=lambda n: ceil_div(batch, n) * n * (tile.lines / n + 16) ** 0.75)
+        self.group = tile.lines // self.samples
+
+
+cut = lru_cache(maxsize=1024)(Blocks)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -88,40 +96,3 @@ def ceil_div(a: int, b: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-@lru_cache(maxsize=1024)
-def cut(kernel: str, tile: Tile, widths: Widths, batch: int) -> Blocks:
-    width_in, width_out, heads, itemsize, precision = widths
-    head_dim = width_out // heads
-    chunk = min(max(power_of_two(width_in), 16), tile.block)  # tensor cores take no block under 16
-    slab_dim = min(power_of_two(head_dim), tile.block)
-    slab = min(max(power_of_two(heads) * slab_dim, 16), tile.block)
-    slab_heads, parts = slab // slab_dim, ceil_div(head_dim, slab_dim)
-    chunks, slabs = ceil_div(width_in, chunk), ceil_div(heads, slab_heads) * parts
-    accumulators = slabs if kernel == "weighted_sums" else chunks
-    shares = ceil_div(accumulators, tile.kept)
-    # Many samples pad the batch. Many tokens idle more often, as they do not all have a partner at each offset.
-    options = [2**bit for bit in range(tile.lines.bit_length())]
-    samples = min(options, key=lambda count: ceil_div(batch, count) * count * (tile.lines / count + 16) ** 0.75)
-    return Blocks(
-        width_in=width_in,
-        width_out=width_out,
-        heads=heads,
-        head_dim=head_dim,
-        precision=precision,
-        stages=tile.stages,
-        lines=tile.lines,
-        group=tile.lines // samples,
-        samples=samples,
-        chunk=chunk,
-        chunks=chunks,
-        slab=slab,
-        slabs=slabs,
-        slab_heads=slab_heads,
-        slab_dim=slab_dim,
-        parts=parts,
-        kept=ceil_div(accumulators, shares),
-        shares=shares,
-        hold=tile.hold and width_in * itemsize <= WIDEST_HELD,
-    )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from translution.ops.errors import KernelError
+from translution.ops.kernel import KernelError
 from translution.ops.pairs.triton.tiles import TILES, Tile, Widths
 from translution.ops.pairs.upload import is_capturing
 

@@ -1,0 +1,47 @@
+"""The `native` backend: hands a form's raw buffers to `csrc/primitives.h`."""
+
+import ctypes
+import os
+from typing import Any
+
+import torch
+
+from translution.ops import library
+from translution.ops.native import address, check
+from translution.ops.pairs.definition import KEYS, QUERIES, TQ, WEIGHTS, XK, XQ, Form
+
+MOST_KEPT = int(1e6 * float(os.environ.get("TRANSLUTION_KEEP_MB") or 256))  # bytes in a call. The rest is recomputed.
+MOST_SAMPLE_BYTES = 32e6  # an input that needs more for one sample is long, so it is short of memory and keeps none
+NARROWEST = 96  # a narrower table's product costs less than a trip through memory
+
+
+def room_to_keep(form: Form) -> list[Any]:
+    """For each side, where the scores' forward pass leaves its pairs' vectors, which saves 2 products of 11. Or []."""
+    plan, xk, tables, (_, width_in, width_out) = form.plan, form.operands[XK], form.operands[TQ:], form.table.shape
+    if width_in < NARROWEST or plan.far or xk.dtype == torch.float64:
+        return []
+    lane_bytes = 4 * width_out * sum(table is not None for table in tables)
+    if plan.region.keys != (plan.region.queries,) or plan.pair_count * lane_bytes > MOST_SAMPLE_BYTES:
+        return []  # the budget is not for each block
+    lanes = min(plan.pair_count * len(xk), MOST_KEPT // lane_bytes)
+    return [None if table is None else xk.new_empty(lanes, width_out, dtype=torch.float32) for table in tables]
+
+
+def run(form: Form, kept: list[Any] | None = None) -> list[Any]:
+    """The kernels compute in float32, or in float64 if the activations are."""
+    plan, xk, wanted = form.plan, form.operands[XK], form.wanted
+    kept = [None if room is None else room.contiguous() for room in kept or [None, None]]
+    dtype = torch.promote_types(xk.dtype, torch.float32)
+    inputs = [x if x is None or x.dtype == dtype else x.to(dtype) for x in form.operands]
+    grads = [xk.new_empty(form.shape(place), dtype=dtype) if place in wanted else None for place in range(5)]
+    call = library.struct("Call")(batch=len(xk), heads=form.heads, threads=torch.get_num_threads())
+    call.rows, call.width_in, call.width_out = form.table.shape
+    call.runs, call.run_count, call.bfloat16 = plan.address, len(plan.runs), xk.dtype == torch.bfloat16
+    call.kept_lanes = max([0 if room is None else len(room) for room in kept])
+    call.pairs_in, call.pairs_out = address(inputs[WEIGHTS]), address(grads[WEIGHTS])
+    call.queries, call.keys = [
+        (plan.shape[side], *map(address, (*inputs[XQ + side :: 2], *grads[XQ + side :: 2], kept[side])))
+        for side in (QUERIES, KEYS)
+    ]
+    check(getattr(library.kernels(), form.job)(ctypes.byref(call), dtype.itemsize), xk)
+    return grads

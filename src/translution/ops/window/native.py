@@ -1,0 +1,60 @@
+"""Hands a window sum to `csrc/window.h`."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from translution.geometry.stencil import MAX_AXES, Stencil
+from translution.ops import library, native
+from translution.ops.window.definition import Window
+
+
+def forward(x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> tuple[Tensor, ...]:
+    shape = x.shape[0], window.outputs[1] - window.outputs[0]
+    parts = tuple([x.new_empty((*shape, width)) for width in window.widths])
+    _run(x, weight, None, window, parts, {} if gate is None else {"base": base, "gate": gate})
+    return parts
+
+
+def backward(grads: Sequence[Tensor], x: Tensor, weight: Any, gate: Any, window: Window) -> tuple[Any, ...]:
+    """The gradients of `x`, `weight` and `gate`."""
+    x_grad, weight_grad, gate_grad = (
+        None if each is None else each.new_empty(each.shape) for each in (x, weight, gate)
+    )
+    gating = {} if gate is None else {"gate": gate, "gate_grad": gate_grad}
+    _run(x, weight, weight_grad, window, grads, {"x_grad": x_grad, **gating})
+    return x_grad, weight_grad, gate_grad
+
+
+@lru_cache(maxsize=256)
+def _template(stencil: Stencil, grid: tuple[int, ...], outputs: Any, widths: tuple[int, ...], head_dim: int) -> Any:
+    """What calls of one shape have in common. In decoding, filling it in would cost more than the arithmetic."""
+    call = library.struct("WindowCall")(parts=len(widths), ends=tuple(accumulate(widths)), rank=len(grid))
+    missing = (0,) * (MAX_AXES - len(grid))
+    call.behind, call.ahead, call.grid = missing + stencil.behind, missing + stencil.ahead, (1,) * len(missing) + grid
+    call.class_token, call.causal, call.head_dim = stencil.prefix, stencil.causal, head_dim
+    call.first, call.count = outputs[0], outputs[1] - outputs[0]
+    return call
+
+
+def _run(x: Tensor, weight: Any, weight_grad: Any, window: Window, parts: Any, others: dict[str, Any]) -> None:
+    template, held = _template(*window[:5]), []
+    call, weight = type(template).from_buffer_copy(template), None if weight is None else weight.contiguous()
+    (call.batch, call.tokens, _), call.position, call.threads = x.shape, window.position, torch.get_num_threads()
+    call.weight, call.weight_grad = native.address(weight), native.address(weight_grad)
+
+    def rows(tensor: Tensor) -> tuple[int, ...]:
+        if (strides := tensor.stride())[2] != 1:
+            held.append(tensor := tensor.clone(memory_format=torch.contiguous_format))
+            strides = tensor.stride()
+        return tensor.data_ptr(), strides[0], strides[1]
+
+    call.x, call.out = rows(x), tuple(map(rows, parts))
+    for name, tensor in others.items():
+        setattr(call, name, rows(tensor))
+    native.check(library.kernels().window(ctypes.byref(call), x.element_size()), x)
