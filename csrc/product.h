@@ -6,13 +6,13 @@
 
 template <class T> INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> lanes, T entry) { return sum + lanes * entry; }
 
-// A product has few registers to spare. Unless each sum is finished in turn, Clang 19 with AVX2 and GCC with NEON load
-// the next entries early and spill sums, which took 1.7 times as long with AVX2.
+// A product has few registers to spare. Unless each sum is finished in turn, Clang 19, GCC 16 and GCC for NEON load the
+// next entries early and spill sums. With Clang 19 and AVX2 that makes the full layer 1.7 times as slow.
 template <class Sum>
 INLINE void finish([[maybe_unused]] Sum& sum) {
 #if defined(__aarch64__)
   asm volatile("" : "+w"(sum));
-#elif defined(__clang__) && defined(__AVX2__) && !defined(__AVX512F__)
+#elif defined(__AVX2__) && !defined(__AVX512F__) && (defined(__clang__) || __GNUC__ > 12)
   asm volatile("" : "+x"(sum));
 #endif
 }
