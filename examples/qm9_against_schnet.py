@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch_geometric.nn import SchNet
 
 from translution import create_model
-from translution.data.loading import open_data
+from translution.data.labelled import LabelledSplit
 from translution.data.options import DataOptions
-from translution.data.split import LabelledSplit
+from translution.data.pipeline import open_data
 from translution.ops.points.neighbours import find_pairs
 
 CUTOFF, BATCH_SIZE, HELD_OUT, WARM_UP = 5.0, 32, 1000, 0.05
@@ -83,7 +83,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # the tails of SchNet's Gaussians would slow its products on Intel processors
     data = open_data(options.data, DataOptions(label_column="U0_atomization"))
-    training, test, in_mev = data.splits["train"], data.splits["val"], 1000 * data.description.task.target_std[0]
+    training, test, in_mev = data.splits["train"], data.splits["val"], 1000 * data.kind.task.target_std[0]
     rows = torch.arange(len(training))
 
     def score(name: str, lr: float, minutes: float, seed: int, *, final: bool) -> float:

@@ -15,10 +15,11 @@ from translution.models.names import FAMILY_DEFAULTS
 FORMATS = [
     "models.storage",
     "interop.adapters",
-    "data.description",
-    "training.folder",
-    "training.checkpoint",
-    "training.best",
+    "runs.data",
+    "runs.folder",
+    "training.saving.checkpoint",
+    "training.saving.best",
+    "inference.exporting",
     "comparison.results",
     "cli.bench",
 ]
@@ -83,8 +84,10 @@ def surface():
             model = translution.create_model(f"{family}-a", depth=1)
         yield from members(family, model, MODEL_MEMBERS + OWN_MEMBERS.get(family, []))
     for name in FORMATS:
-        module = import_module(f"translution.{name}")
-        yield from (f"format {module.FORMAT}: version {version}" for version in range(1, module.VERSION + 1))
+        for stored in (
+            value for key, value in vars(import_module(f"translution.{name}")).items() if key.endswith("FORMAT")
+        ):
+            yield from (f"format {stored.name}: version {version}" for version in range(1, stored.version + 1))
 
 
 def test_the_public_surface_is_the_pinned_one():

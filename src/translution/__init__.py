@@ -11,6 +11,10 @@ from translution.hooks import when_imported
 
 if TYPE_CHECKING:
     from translution.comparison.running import compare
+    from translution.inference.calculator import ase_calculator
+    from translution.inference.evaluation import evaluate
+    from translution.inference.exporting import export
+    from translution.inference.prediction import Predictor, predict
     from translution.interop.adapters import load_adapter, save_adapter
     from translution.interop.authors import from_authors
     from translution.interop.conversion import convert
@@ -26,8 +30,6 @@ if TYPE_CHECKING:
     from translution.models.names import list_models
     from translution.models.resize import resize
     from translution.models.storage import load, save
-    from translution.training.calculator import ase_calculator
-    from translution.training.evaluation import evaluate
     from translution.training.loop import train
 
 __version__ = "0.1.0"
@@ -38,6 +40,7 @@ __all__ = [
     "ChannelsFirst",
     "DepthwiseTranslution",
     "PointTranslution",
+    "Predictor",
     "TokenMixer",
     "Translution",
     "ase_calculator",
@@ -46,11 +49,13 @@ __all__ = [
     "create_mixer",
     "create_model",
     "evaluate",
+    "export",
     "from_authors",
     "list_mixers",
     "list_models",
     "load",
     "load_adapter",
+    "predict",
     "register_mixer",
     "resize",
     "save",
@@ -65,19 +70,22 @@ _HOMES = {
     "ChannelsFirst": "layers.wrappers",
     "DepthwiseTranslution": "layers.depthwise",
     "PointTranslution": "layers.point",
+    "Predictor": "inference.prediction",
     "TokenMixer": "layers.core.token_mixer",
     "Translution": "layers.full",
-    "ase_calculator": "training.calculator",
+    "ase_calculator": "inference.calculator",
     "compare": "comparison.running",
     "convert": "interop.conversion",
     "create_mixer": "layers.registry",
     "create_model": "models.create",
-    "evaluate": "training.evaluation",
+    "evaluate": "inference.evaluation",
+    "export": "inference.exporting",
     "from_authors": "interop.authors",
     "list_mixers": "layers.registry",
     "list_models": "models.names",
     "load": "models.storage",
     "load_adapter": "interop.adapters",
+    "predict": "inference.prediction",
     "register_mixer": "layers.registry",
     "resize": "models.resize",
     "save": "models.storage",

@@ -54,7 +54,7 @@ def test_idx_files_train_on_a_static_canvas_and_are_scored_on_a_dynamic_one(cli,
     assert static.keys() >= {"examples", "loss", "accuracy", "balanced_accuracy", "baseline", "recall/0"}
     assert static["examples"] == moved["examples"] == 8
     assert static["loss"] != moved["loss"]
-    assert json.loads(cli("evaluate", run, tmp_path, "--json").out)["examples"] == 3
+    assert f"({json.loads(cli('evaluate', run, tmp_path, '--json').out)['examples']} examples)" in shown.out
 
 
 def test_evaluate_gives_perplexity_with_its_unit(cli, home):
@@ -168,7 +168,7 @@ def test_a_signal_says_how_to_carry_on(number, cli, home, tmp_path, monkeypatch)
         ("evaluate nowhere photos", 1, "nowhere"),
         ("evaluate classifier corpus.txt", 1, "corpus.txt"),
         ("evaluate classifier photos --split dev2", 1, "no split 'dev2'"),
-        ("evaluate classifier photos --context 4", 1, "--context is for text"),
+        ("evaluate classifier photos --context 4", 1, "--context does not apply"),
         ("evaluate classifier photos --canvas dynamic", 1, "without --canvas"),
         ("predict classifier", 2, "no files"),
         ("predict classifier corpus.txt", 1, "corpus.txt"),

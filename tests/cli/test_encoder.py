@@ -68,7 +68,7 @@ def test_inspect_draws_a_model_that_has_no_attention(home, tmp_path):
         ("predict base --text hello", "fine-tune it with `train --init`"),
         ("predict tuned hello", "put --text before it"),
         ("generate tuned", "use `translution predict`"),
-        ("evaluate base corpus.txt --header no", "reads no labelled texts"),
+        ("evaluate base corpus.txt --header no", "--header does not apply"),
         ("train reviews.csv --out x --label-column stars", "no column 'stars'"),
         ("train corpus.txt --out x --mixer fnet", "FNet cannot be causal"),
     ],

@@ -139,7 +139,7 @@ def test_each_mixer_is_fine_tuned_from_its_own_pre_training(tmp_path):
         ({"mixers": ["attention", "alfa"]}, "unknown mixer 'alfa'"),
         ({"mixer": "alpha"}, "--mixers"),
         ({"mixers": "alpha"}, "must be a list"),
-        ({"rates": [0]}, "above 0"),
+        ({"rates": [-1]}, "0 or more"),
         ({"seeds": 0}, "seeds"),
         ({"match": "flops"}, "flops"),
         ({"full_scale": True}, "--study"),
@@ -160,10 +160,10 @@ def test_a_stored_comparison_of_version_1_takes_another_seed(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"format": "transl', "truncated"), ("[]", "not from"), (None, "version 2")],
+    [('{"format": "transl', "truncated"), ("[]", "not a translution comparison"), (None, "version 3")],
 )
 def test_foreign_results_are_left_alone(data, tmp_path, text, message):
-    text = text or (STORED / "results.json").read_text().replace('"version": 1', '"version": 2')
+    text = text or (STORED / "results.json").read_text().replace('"version": 1', '"version": 3')
     (tmp_path / "results.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         compare(data, tmp_path, **SMALL, resume=True)

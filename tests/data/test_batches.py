@@ -12,10 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from translution.data.augment import mixed, random_box
 from translution.data.batches import TrainBatches
-from translution.data.loading import open_data
+from translution.data.images.augment import mixed, random_box
 from translution.data.options import Augment, DataOptions
+from translution.data.pipeline import open_data
 
 PAPER = Augment(crop=True, flip=True, rand_augment=True, mixup=0.8, cutmix=1.0)
 
@@ -61,7 +61,7 @@ def test_a_batch_depends_on_seed_and_step_alone(batches):
     resumed = pickle.loads(pickle.dumps(batches))  # as a spawned worker gets it
     assert all(equal(resumed.get(step), run[step]) for step in (3, 0, 2))
     assert not equal(run[0], run[1])
-    resumed.seed += 1
+    resumed.sampler.seed += 1
     assert not equal(resumed.get(3), run[3])
 
 

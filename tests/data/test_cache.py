@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from translution.data.cache import cached
-from translution.data.loading import open_data
+from translution.data.pipeline import open_data
 
 OTHER_PROCESS = """
 import os, sys

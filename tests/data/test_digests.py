@@ -4,26 +4,26 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from translution.data.loading import open_data
 from translution.data.options import DataOptions
+from translution.data.pipeline import open_data
 
 
 def picture(folder, changed):
-    for name in ("a/0", "a/1", "b/0", "b/1"):
+    for number, name in enumerate(("a/0", "a/1", "b/0", "b/1")):
         (folder / name).parent.mkdir(exist_ok=True)
-        values = np.zeros((64, 64), np.uint8)
+        values = np.full((64, 64), 9 + number, np.uint8)
         values[32, 32] = changed and name == "b/0"  # in the middle of a file that keeps its size
         Image.fromarray(values).save(folder / f"{name}.bmp")
 
 
 def array(folder, changed):
     values = np.zeros((3000, 32, 32), np.uint8)
-    values[1234, 5, 6] = changed
+    values[:, 0, 0], values[1234, 5, 6] = np.arange(3000) % 99, changed
     np.savez(folder / "a.npz", x=values, y=np.arange(3000) % 2)
 
 
 def target(folder, changed):
-    np.savez(folder / "a.npz", x=np.zeros((20, 8, 8)), y=np.arange(20) / 7 + 1e-9 * changed)
+    np.savez(folder / "a.npz", x=np.arange(1280).reshape(20, 8, 8), y=np.arange(20) / 7 + 1e-9 * changed)
 
 
 def text_past_the_context(folder, changed):

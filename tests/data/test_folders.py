@@ -1,3 +1,4 @@
+import io
 import shutil
 import struct
 import zlib
@@ -5,13 +6,12 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
-from translution.data import picture_files
-from translution.data.inputs import read_inputs
-from translution.data.loading import open_data, reopen_data
+from data.reading import batch_of
+from translution.data.images.pictures import read_picture
 from translution.data.options import DataOptions
-from translution.data.pictures import read_picture
+from translution.data.pipeline import open_data, reopen_data
 
 
 def names(prefix, classes, count=2):
@@ -27,7 +27,7 @@ def test_a_missing_class_keeps_the_ids_and_an_unknown_one_is_named(tmp_path, wri
     data = open_data(tmp_path)
     assert targets(data.split("val")) == [0, 0, 2, 2]
     assert data.notes == []
-    assert targets(reopen_data(tmp_path / "val", data.description).split()) == [0, 0, 2, 2]
+    assert targets(reopen_data(tmp_path / "val", data).split()) == [0, 0, 2, 2]
     write_images(tmp_path, "val/zebra/0.png")
     refused(lambda: open_data(tmp_path), "zebra", tmp_path / "val")
 
@@ -37,7 +37,7 @@ def test_hidden_files_and_folders_do_not_count(tmp_path, write_images):
     write_images(tmp_path, *hidden, "a/B.JPG", "b/0.png", "b/1.png")
     (tmp_path / "a" / "Thumbs.db").touch()
     data = open_data(tmp_path)
-    assert data.description.task.classes == ("a", "b")
+    assert data.kind.task.classes == ("a", "b")
     assert sorted(targets(data.split("train")) + targets(data.split("val"))) == [0, 1, 1]
     assert len(data.notes) == 1
 
@@ -50,8 +50,8 @@ def test_names_sizes_and_depths_as_people_have_them(tmp_path, write_images):
     (root / "猫" / "phone.heic").touch()
     (root / "empty").mkdir()
     data = open_data(tmp_path / "unpacked")
-    assert data.description.task.classes == ("caf\u00e9 noir", "train", "猫")
-    assert data.split("train").examples(range(4))[0].shape == (4, 3, 32, 32)
+    assert data.kind.task.classes == ("caf\u00e9 noir", "train", "猫")
+    assert data.split("train").examples([0])[0].shape[1:] == (3, 48, 48)
     assert len(data.split("train")) + len(data.split("val")) == 5
     assert "phone.heic" in data.notes[0]
     assert "empty" in data.notes[1]
@@ -85,16 +85,16 @@ def test_wrong_layouts_are_named(tmp_path, write_images, refused, files, cause):
 def test_masks_are_refused_but_classes_may_share_names(tmp_path, write_images, refused, masks, name):
     write_images(tmp_path, *(file for n in range(4) for file in (f"images/{n}.jpg", f"{masks}/{name.format(n)}")))
     refused(lambda: open_data(tmp_path), masks, "segmentation is not offered", "--task classification")
-    assert len(open_data(tmp_path, DataOptions(task="classification")).description.task.classes) == 2
+    assert len(open_data(tmp_path, DataOptions(task="classification")).kind.task.classes) == 2
     (tmp_path / "images").rename(tmp_path / "cat")
     (tmp_path / masks).rename(tmp_path / "dog")
-    assert open_data(tmp_path).description.task.classes == ("cat", "dog")
+    assert open_data(tmp_path).kind.task.classes == ("cat", "dog")
 
 
 def test_a_class_named_train_with_a_folder_for_each_year(tmp_path, write_images):
     years = ("bus/2020", "car/2020", "train/2020", "train/2021")
     write_images(tmp_path, *(f"{folder}/{n}.png" for folder in years for n in range(2)))
-    assert open_data(tmp_path).description.task.classes == ("bus", "car", "train")
+    assert open_data(tmp_path).kind.task.classes == ("bus", "car", "train")
 
 
 def test_colour_modes_give_what_a_viewer_shows(tmp_path):
@@ -119,7 +119,7 @@ def test_colour_modes_give_what_a_viewer_shows(tmp_path):
             image.save(tmp_path / split / name / name)
     data = open_data(tmp_path)
     inputs = data.split("train").examples(range(len(cases)))[0].mean((2, 3))
-    shown = (inputs * torch.tensor(data.description.std) + torch.tensor(data.description.mean)) * 255
+    shown = (inputs * torch.tensor(data.kind.std) + torch.tensor(data.kind.mean)) * 255
     assert (shown - torch.tensor([colour for _, colour in cases.values()])).abs().max() < 2.5
     assert any("2 of 9 images" in note and "as a viewer shows them" in note for note in data.notes)
 
@@ -135,18 +135,34 @@ def test_exif_rotation_in_training_and_prediction(tmp_path, write_images):
     data = open_data(tmp_path)
     inputs = data.split("train").examples([0])[0]
     assert np.array_equal(inputs[0, 0] > 0, upright > 0)
-    assert torch.equal(read_inputs(photo, data.description), inputs)
+    assert torch.equal(batch_of(photo, data.kind), inputs)
 
 
-def test_resizing_keeps_proportions_and_the_centre(tmp_path, write_images):
-    write_images(tmp_path, *names("", "ab"))
-    wide = np.zeros((400, 1200), np.uint8)
-    wide[:, 400:800] = 255
-    Image.fromarray(wide).save(tmp_path / "wide.jpg")
-    description = open_data(tmp_path, DataOptions(image_size=(10,), channels=1)).description
-    shown = read_inputs(tmp_path / "wide.jpg", description) * description.std[0] + description.mean[0]
-    assert shown.shape == (1, 1, 10, 10)
-    assert shown.min() > 0.95
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it_even_beside_an_odd_tag(tmp_path, orientation):
+    def exif(*entries):
+        tags = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+        return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + tags + bytes(4)
+
+    image, turned = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(6, 8) * 5), (274, 3, 1, bytes([orientation]))
+    image.save(tmp_path / "clean.jpg", exif=exif(turned))
+    image.save(tmp_path / "odd.jpg", exif=exif(turned, (282, 2, 3, b"72")))  # a resolution, as text
+    image.save(tmp_path / "plain.tif", tiffinfo={274: orientation})
+    for name, clean in (("odd.jpg", "clean.jpg"), ("plain.tif", "plain.tif")):
+        with Image.open(io.BytesIO((tmp_path / clean).read_bytes())) as opened:
+            assert np.array_equal(read_picture(tmp_path / name)[..., 0], ImageOps.exif_transpose(opened))
+
+
+@pytest.mark.parametrize("options", [{}, {"image_size": 32}])
+def test_the_whole_picture_is_seen_unless_a_crop_is_asked_for(tmp_path, write_images, options):
+    write_images(tmp_path, *names("", "ab"), size=(240, 320))
+    banded = np.zeros((240, 320), np.uint8)
+    banded[:, :35] = 255
+    for crop, seen in ((None, 0.11), (0.75, 0)):
+        kind = open_data(tmp_path, DataOptions(channels=1, center_crop=crop, **options)).kind
+        shown = batch_of(Image.fromarray(banded), kind) * kind.std[0] + kind.mean[0]
+        assert shown.mean() == pytest.approx(seen, abs=0.005)
+    assert kind.image_size == ((32, 32) if options else (192, 256))
 
 
 @pytest.fixture
@@ -168,13 +184,7 @@ def test_corrupt_images_are_named_before_training_or_counted(damaged, refused):
     data = open_data(damaged, DataOptions(skip_bad=True))
     assert "Skipped 4" in data.notes[0]
     assert len(data.split("train")) + len(data.split("val")) == 300
-    assert reopen_data(damaged, data.description).fingerprint == data.fingerprint
-
-
-def test_past_the_screened_files_a_corrupt_image_is_named_when_read(damaged, refused, monkeypatch):
-    monkeypatch.setattr(picture_files, "SCREENED_FILES", 10)
-    data = open_data(damaged)
-    refused(lambda: [targets(split) for split in data.splits.values()], "half.jpg", "truncated")
+    assert reopen_data(damaged, data).fingerprint == data.fingerprint
 
 
 @pytest.mark.parametrize("side", [13_300, 100_000])
@@ -197,19 +207,9 @@ def test_the_fingerprint_follows_contents_not_place(tmp_path, write_images):
     assert after["val"] != before["val"]
 
 
-def test_trained_images_never_pass_for_held_out_ones(tmp_path, write_images):
-    write_images(tmp_path, *names("train/", "ab"))
-    cut = open_data(tmp_path).description
-    assert len(reopen_data(tmp_path, cut).notes) == 1
-    write_images(tmp_path, "train/a/new.png")
-    assert "may have trained on" in reopen_data(tmp_path, cut).notes[0]
-    write_images(tmp_path, "val/a/0.png")
-    assert list(reopen_data(tmp_path / "train", open_data(tmp_path).description).splits) == ["all"]
-
-
 def test_the_wrong_kind_of_data_or_option(tmp_path, write_images, refused):
     write_images(tmp_path, *names("", "ab"))
-    refused(lambda: open_data(tmp_path, kind="text"), tmp_path, "the model reads text")
+    refused(lambda: open_data(tmp_path, model={"family": "gpt"}), tmp_path, "the model reads text")
     refused(lambda: open_data(tmp_path, DataOptions(tokenizer="bytes")), "--tokenizer")
     refused(lambda: open_data(tmp_path, DataOptions(image_size=(8, 8, 8))), "3 axes")
     refused(lambda: open_data(tmp_path, DataOptions(image_size=(10**5,))), "limit")

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from translution.data import idx
+from translution.data.arrays import idx
 from translution.data.batches import TrainBatches
-from translution.data.loading import open_data, reopen_data
 from translution.data.options import DataOptions
+from translution.data.pipeline import open_data
 
 IMAGES = "train-images-idx3-ubyte"
 
@@ -21,10 +21,10 @@ def test_reads_raw_and_gzipped_files(tmp_path, write_idx, packed):
     write_idx(tmp_path, packed=packed)
     images, labels = write_idx(tmp_path, "t10k", 6, packed)
     data = open_data(tmp_path)
-    assert {name: len(split) for name, split in data.splits.items()} == {"train": 18, "val": 2, "test": 6}
+    assert (len(data.split("train")) + len(data.split("val")), len(data.split("test"))) == (20, 6)
     assert "no validation split" in data.notes[0]
     inputs, targets = data.split("test").examples(range(6))
-    restored = (inputs * data.description.std[0] + data.description.mean[0]) * 255
+    restored = (inputs * data.kind.std[0] + data.kind.mean[0]) * 255
     assert np.array_equal(restored[:, 0].round(), images)
     assert targets.tolist() == labels.tolist()
 
@@ -93,8 +93,8 @@ def test_dynamic_canvas_is_fresh_in_training_and_fixed_in_evaluation(tmp_path, w
     assert set(corners(inputs)) == {(row, column) for row in range(4) for column in range(2)}
     assert (inputs.count_nonzero((1, 2, 3)) == 24).all()
     assert len(inputs.unique(dim=0)) > 18
-    static = open_data(tmp_path, DataOptions(canvas="static", image_size=(7,))).description
-    moved = reopen_data(tmp_path, static, canvas="dynamic").split("test")
+    static = open_data(tmp_path, DataOptions(canvas="static", image_size=(7,)))
+    moved = static.split("test").prepared(static.kind.adjusted(DataOptions(canvas="dynamic")), [])
     assert torch.equal(moved.examples([4, 1])[0], data.split("test").examples(range(6))[0][[4, 1]])
     assert corners(moved.examples(range(6))[0]) == [(2, 1), (2, 1), (1, 1), (1, 1), (3, 0), (3, 1)]
 
@@ -102,7 +102,7 @@ def test_dynamic_canvas_is_fresh_in_training_and_fixed_in_evaluation(tmp_path, w
 def test_impossible_canvases(tmp_path, write_idx, refused):
     write_idx(tmp_path)
     refused(lambda: open_data(tmp_path, DataOptions(canvas="static", image_size=(5,))), "(4, 6)", "(5, 5)")
-    refused(lambda: reopen_data(tmp_path, open_data(tmp_path).description, canvas="dynamic"), "without --canvas")
+    refused(lambda: open_data(tmp_path).kind.adjusted(DataOptions(canvas="dynamic")), "without --canvas")
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from translution.data.loading import open_data, reopen_data
 from translution.data.options import DataOptions
+from translution.data.pipeline import open_data, reopen_data
 
 NAMES = [f"{n:02}.png" for n in range(24)]
 LABELS = ["cat"] * 12 + ["dog"] * 12
@@ -41,15 +41,16 @@ def test_a_table_gives_the_examples_that_class_folders_would(tmp_path, listed, w
     folders = write_images(tmp_path / "sorted", *(f"{label}/{name}" for name, label in zip(NAMES, LABELS, strict=True)))
     (listed / table).write_text(text)
     data = open_data(listed)
-    assert data.description.kind == "images" and data.description.task.outputs == ("cat", "dog")
+    assert data.kind.name == "images" and data.kind.task.outputs == ("cat", "dog")
     torch.testing.assert_close(examples(data), examples(open_data(folders)), rtol=0, atol=0)
-    assert reopen_data(listed, data.description).fingerprint == data.fingerprint
+    assert reopen_data(listed, data).fingerprint == data.fingerprint
 
 
 def test_several_columns_of_numbers_are_targets(listed):
     (listed / "a.csv").write_text("file,x,y\n" + "".join(f"images/{name},{n}.5,-{n}\n" for n, name in enumerate(NAMES)))
-    task = open_data(listed / "a.csv", DataOptions(label_column="x,y")).description.task
-    assert (task.name, task.outputs, task.target_mean) == ("regression", ("x", "y"), (12.0, -11.5))
+    data = open_data(listed / "a.csv", DataOptions(label_column="x,y"))
+    task, mean = data.kind.task, data.splits["train"].members.mean()
+    assert (task.name, task.outputs, task.target_mean) == ("regression", ("x", "y"), pytest.approx((mean + 0.5, -mean)))
 
 
 def test_a_missing_image_is_named_or_skipped(listed, refused):

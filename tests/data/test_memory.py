@@ -1,6 +1,5 @@
 """Peak memory must not follow the size of the data. Run with -s to see the figures."""
 
-import os
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ from PIL import Image
 PROGRAM = """
 import sys
 from translution.data.batches import TrainBatches
-from translution.data.loading import open_data
+from translution.data.pipeline import open_data
 from translution.data.options import DataOptions
 
 data = open_data(sys.argv[1], DataOptions(tokenizer=sys.argv[2] or None, layout=sys.argv[3] if sys.argv[3:] else None))
@@ -23,8 +22,14 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 LINE = "the quick brown fox jumps over the lazy dog, again and again too\n"  # 65 bytes
 
 
+def numbered(count, shape, dtype):
+    values = np.ones((count, *shape), dtype)
+    values[:, 0, :2] = np.stack(np.divmod(np.arange(count), 256), 1)
+    return values
+
+
 def text(folder, scale):
-    (folder / "a.txt").write_text(LINE * 300_000 * scale)
+    (folder / "a.txt").write_text("".join(f"{n:07}{LINE[7:]}" for n in range(300_000 * scale)))
     return folder / "a.txt", ""
 
 
@@ -42,21 +47,22 @@ def token_file(folder, scale):
 
 
 def arrays(folder, scale):
-    np.savez_compressed(folder / "a.npz", x=np.ones((5000 * scale, 64, 64), np.uint8), y=np.arange(5000 * scale) % 2)
+    np.savez_compressed(folder / "a.npz", x=numbered(5000 * scale, (64, 64), np.uint8), y=np.arange(5000 * scale) % 2)
     return folder, ""
 
 
 def images(folder, scale):
     for name in "ab":
         (folder / name).mkdir()
-        Image.new("RGB", (64, 64), "red").save(folder / name / "0.jpg")
-        for index in range(1, 1000 * scale):
-            os.link(folder / name / "0.jpg", folder / name / f"{index}.jpg")
+        for index, pixels in enumerate(
+            np.random.default_rng(ord(name)).integers(0, 256, (1000 * scale, 16, 16, 3), np.uint8)
+        ):
+            Image.fromarray(pixels).save(folder / name / f"{index}.jpg")
     return folder, ""
 
 
 def sequences(folder, scale):
-    np.savez(folder / "a.npz", x=np.ones((1000 * scale, 500, 10), np.float32), y=np.arange(1000 * scale) % 2)
+    np.savez(folder / "a.npz", x=numbered(1000 * scale, (500, 10), np.float32), y=np.arange(1000 * scale) % 2)
     return folder, "", "NTC"
 
 

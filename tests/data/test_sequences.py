@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from translution.data.inputs import read_inputs
-from translution.data.loading import open_data, reopen_data
+from data.reading import batch_of
 from translution.data.options import DataOptions
+from translution.data.pipeline import open_data, reopen_data
 
 
 def signals(count=20, steps=30):
@@ -33,7 +33,7 @@ def test_each_channel_is_standardised_and_nothing_is_cropped(opened, tmp_path, l
     expected = ((values - np.nanmean(values, (0, 1))) / np.nanstd(values, (0, 1))).swapaxes(1, 2)
     np.testing.assert_allclose(data.splits["train"].examples(range(20))[0], expected, atol=1e-5)
     np.save(tmp_path / "new.npy", stored)
-    np.testing.assert_allclose(read_inputs(tmp_path / "new.npy", data.description), expected, atol=1e-5)
+    np.testing.assert_allclose(batch_of(tmp_path / "new.npy", data.kind), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(100, 512, 6), (300, 256, 3)])
@@ -59,8 +59,8 @@ def test_a_gap_is_no_padding(opened, refused, place, value, cause):
 
 
 def test_other_data_may_be_shorter_but_not_longer(opened, tmp_path, refused):
-    description = opened(signals()).description
+    run = opened(signals())
     opened(signals(steps=25))
-    assert reopen_data(tmp_path, description).split().examples([0])[0][0, 0].isnan().sum() == 5
+    assert reopen_data(tmp_path, run).split().examples([0])[0][0, 0].isnan().sum() == 5
     opened(signals(steps=31))
-    refused(lambda: reopen_data(tmp_path, description), "31 steps", "nothing is cropped")
+    refused(lambda: reopen_data(tmp_path, run), "31 steps", "nothing is cropped")

@@ -1,20 +1,25 @@
 """Labelled texts in CSV, TSV and JSONL files, as people save them."""
 
 import csv
+import gzip
 import io
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from translution.data import delimited
 from translution.data.files import Reading
-from translution.data.loading import open_data, reopen_data
-from translution.data.options import DataOptions, TableOptions
-from translution.data.tables import read_tables
-from translution.data.text import IGNORED, PADDING, masked_spans
+from translution.data.options import DataOptions
+from translution.data.pipeline import open_data, reopen_data
+from translution.data.tables import delimited
+from translution.data.tables.source import read_tables
+from translution.data.text.kind import masked_spans
+from translution.data.text.tokens import PADDING
+from translution.tasks.base import IGNORED
 
 ROWS = [
     ("A fine, warm film", "good"),
@@ -34,8 +39,8 @@ def saved(rows, **dialect):
 
 def read(folder, text, name="reviews.csv", skip_bad=False, **options):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    (table,) = read_tables(folder / name, TableOptions(**options), Reading(skip_bad=skip_bad))[0].values()
-    return list(zip(table.inputs, (table.labels.words[i] for i in table.labels.values[:, 0]), strict=True))
+    (table,) = read_tables(folder / name, Reading(DataOptions(skip_bad=skip_bad, **options))).values()
+    return list(zip(table.texts, (table.labels.words[i] for i in table.labels.values[:, 0]), strict=True))
 
 
 HEADED = [("text", "label"), *ROWS]
@@ -61,6 +66,10 @@ FORMS = {
     "an id and no header": saved([(n + 17, *row) for n, row in enumerate(ROWS)]),
     "two files joined": saved(HEADED[:4]) + saved([HEADED[0], *HEADED[4:]]),
     "a Markdown fence": f"```csv\n{saved(HEADED)}```\n",
+    "Excel's Unicode text": saved(HEADED, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "Excel's plain CSV": saved(HEADED, lineterminator="\r\n").encode("cp1252"),
+    "a last row of totals": saved([*HEADED, ("Total", "")]),
+    "a count below and no header": saved([*ROWS, ("Total", "6")]),
     "R's row names": saved([HEADED[0], *((n, *row) for n, row in enumerate(ROWS, 1))], delimiter="\t"),
     "R's defaults": saved(
         [HEADED[0], *((n, *row) for n, row in enumerate(ROWS, 1))],
@@ -75,6 +84,7 @@ JSON_FORMS = {
     "an object a line": "".join(json.dumps(record) + "\n" for record in RECORDS),
     "a BOM, CRLF and empty lines": "\ufeff" + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in RECORDS),
     "keys in any order": "\n".join(json.dumps(record, sort_keys=n % 2) for n, record in enumerate(RECORDS)),
+    "a comment, and commas left over": "// export\n" + ",\n".join(json.dumps(r)[:-1] + ",}" for r in RECORDS),
     "one array": json.dumps(RECORDS, indent=2),
 }
 
@@ -87,6 +97,34 @@ def test_each_form_gives_the_same_rows(tmp_path, form):
 @pytest.mark.parametrize("form", JSON_FORMS)
 def test_each_form_of_json_gives_the_same_rows(tmp_path, form):
     assert read(tmp_path, JSON_FORMS[form], "reviews.jsonl") == ROWS
+
+
+def test_parquet_and_gzip_are_read_as_a_csv_is(tmp_path, refused):
+    assert read(tmp_path, gzip.compress(saved(HEADED).encode()), "reviews.csv.gz") == ROWS
+    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "a.parquet")
+    content = (tmp_path / "a.parquet").read_bytes()
+    assert read(tmp_path, content, "reviews.parquet") == ROWS
+    refused(lambda: read(tmp_path, content[:-9], "reviews.parquet"), "reviews.parquet", "not Parquet")
+    scores = pa.array([n / 10 for n in range(6)], pa.float32())
+    pq.write_table(pa.table({"text": [text for text, _ in ROWS], "score": scores}), tmp_path / "a.parquet")
+    assert open_data(tmp_path / "a.parquet").splits["val"].source.labels.numbers()[:, 0].tolist() == [
+        0,
+        0.1,
+        0.2,
+        0.3,
+        0.4,
+        0.5,
+    ]
+
+
+def test_the_flag_names_another_encoding_and_the_run_keeps_it_for_files_that_are_not_unicode(tmp_path):
+    rows = [(f"Это фильм номер {n}", "да" if n % 2 else "нет") for n in range(20)]
+    assert read(tmp_path, saved(rows).encode("koi8_r"), encoding="koi8_r") == rows
+    run = open_data(tmp_path / "reviews.csv", DataOptions(encoding="koi8_r"))
+    (tmp_path / "again.csv").write_text(saved(rows), encoding="utf-8")
+    assert [reopen_data(tmp_path / name, run).fingerprint for name in ("reviews.csv", "again.csv")] == [
+        run.fingerprint
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -132,7 +170,8 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, refused, tex
         (saved([*HEADED, ("unrated film", "")]), ["line 8", "no label", "--skip-bad"]),
         (saved([("was it any good", "#DIV/0!"), *ROWS]), ["line 1", "no label"]),
         (saved([("was it any good", "maybe"), *((t, len(label)) for t, label in ROWS)]), ["line 1", "--header"]),
-        (saved(HEADED).encode("cp1252"), ["UTF-8", "line 4"]),
+        (saved(HEADED).encode() + b"d\xe9j\xe0 vu,bad\n", ["UTF-8", "--encoding"]),
+        (saved([("Это очень хороший фильм", "да")] * 9).encode("cp1251"), ["--encoding", "cp1251"]),
     ],
 )
 def test_a_faulty_file_is_named_with_its_cause(tmp_path, refused, text, words):
@@ -155,7 +194,7 @@ def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(tmp_path):
 
 
 def test_no_memory_for_a_table_is_one_line_with_the_file(tmp_path, monkeypatch, cli):
-    def exhausted(path):
+    def exhausted(path, reading):
         raise MemoryError
 
     monkeypatch.setattr(delimited, "pieces", exhausted)
@@ -165,7 +204,7 @@ def test_no_memory_for_a_table_is_one_line_with_the_file(tmp_path, monkeypatch, 
 
 
 def test_a_label_that_comes_once_is_pointed_out(tmp_path):
-    (tmp_path / "a.csv").write_text(saved([*HEADED, ("Total", "6")]), encoding="utf-8")
+    (tmp_path / "a.csv").write_text(saved([*HEADED, ("So so", "6")]), encoding="utf-8")
     assert any("Only one row has the label '6'" in note for note in open_data(tmp_path / "a.csv").notes)
 
 
@@ -175,15 +214,15 @@ def test_a_file_past_the_limit_is_refused(tmp_path, refused, monkeypatch):
 
 
 def test_splits_share_their_classes_whatever_the_spelling(tmp_path, refused):
-    (tmp_path / "Train.CSV").write_text(saved([*HEADED, ("Dull and long", "BAD")]), encoding="utf-8")
+    (tmp_path / "Train.CSV").write_text(saved([*HEADED, ("Dull and long", "BAD.")]), encoding="utf-8")
     (tmp_path / "dev.tsv").write_text("so very nice\tGood\n")
     (tmp_path / "test.csv").write_text("id,text\n1,no one rated this\n2,nor this one\n")
     data = open_data(tmp_path, DataOptions(context=8))
-    assert data.description.task.classes == ("bad", "good") and list(data.splits) == ["train", "val"]
+    assert data.kind.task.classes == ("bad", "good") and list(data.splits) == ["train", "val"]
     assert [part.tolist() for part in data.splits["val"].examples([0])] == [[list(b"so very ")], [1]]
-    assert all(any(words in note for note in data.notes) for words in ("letter case", "no labels", "Cut 7 of the 7"))
+    assert all(any(words in note for note in data.notes) for words in ("letter case", "no labels", "Cut 7 of 7"))
     (tmp_path / "dev.tsv").write_text("so very nice\tgood\nneither nor\tmixed\n")
-    refused(lambda: reopen_data(tmp_path, data.description), "dev.tsv", "'mixed'")
+    refused(lambda: reopen_data(tmp_path, data), "dev.tsv", "'mixed'")
 
 
 @given(tokens=st.integers(1, 300), padding=st.integers(0, 5), seed=st.integers(0, 2**40))
@@ -196,6 +235,8 @@ def test_masked_spans_hide_their_share_of_real_tokens(tokens, padding, seed):
 def test_an_encoders_windows_hold_no_hidden_token(tmp_path):
     (tmp_path / "train.txt").write_text("abcdefghij" * 5)
     (tmp_path / "val.txt").write_text("abcdefghij" * 5)
-    inputs, targets = open_data(tmp_path, DataOptions(context=40), kind="masked").splits["val"].examples([0, 1])
+    inputs, targets = (
+        open_data(tmp_path, DataOptions(context=40), model={"family": "encoder"}).splits["val"].examples([0, 1])
+    )
     assert ((inputs == 256) == (targets != IGNORED)).all() and (inputs[1, 10:] == PADDING).all()
     assert bytes(inputs.where(targets == IGNORED, targets)[0].tolist()) == b"abcdefghij" * 4

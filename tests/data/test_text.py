@@ -1,3 +1,4 @@
+import gzip
 import os
 import pickle
 import subprocess
@@ -11,12 +12,13 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from translution.data import corpus
+from translution.data import decoding
 from translution.data.batches import TrainBatches
 from translution.data.files import Reading
-from translution.data.loading import open_data, reopen_data
 from translution.data.options import DataOptions
-from translution.data.tokenizers import Bytes, open_tokenizer
+from translution.data.pipeline import open_data, reopen_data
+from translution.data.text import corpus
+from translution.data.text.tokenizers import Bytes, open_tokenizer
 
 TEXT = "Größe und Maß.\n日本語の文 🙂\n\nthe quick brown fox, the lazy dog\n" * 4
 
@@ -29,7 +31,7 @@ def ids(split):
 def whole(path, **options):
     """The ids of all the text at a path, with no cut."""
     (other := path.parent / "other.txt").write_text("the dog the fox " * 4)
-    return ids(reopen_data(path, open_data(other, DataOptions(**options)).description).split())
+    return ids(reopen_data(path, open_data(other, DataOptions(**options))).split())
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +56,22 @@ def test_evaluation_scores_every_token_once(tmp_path, context):
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_bom_line_endings_and_decomposed_accents_change_nothing(tmp_path, monkeypatch, newline):
-    monkeypatch.setattr(corpus, "_PIECE", 5)
+    monkeypatch.setattr(decoding, "_PIECE", 5)
     (tmp_path / "a.txt").write_text(unicodedata.normalize("NFD", TEXT), "utf-8-sig", newline=newline)
     assert bytes(whole(tmp_path / "a.txt")) == TEXT.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_notepads_encodings_and_gzip_change_nothing(tmp_path, encoding):
+    text = "plain start\n" * 9000 + "It’s a café\n"
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(text.encode(encoding)))
+    assert bytes(whole(tmp_path / "a.txt.gz")) == text.encode()
 
 
 def test_the_c_locale_changes_nothing(tmp_path):
     (tmp_path / "clean.txt").write_text(TEXT, "utf-8")
     (tmp_path / "windows.txt").write_text(TEXT, "utf-8-sig", newline="\r\n")
-    code = "import sys, translution.data.loading as m; print(m.open_data(sys.argv[1]).fingerprint)"
+    code = "import sys, translution.data.pipeline as m; print(m.open_data(sys.argv[1]).fingerprint)"
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "windows.txt"], env=os.environ | locale)
     assert printed.decode().strip() == str(open_data(tmp_path / "clean.txt").fingerprint)
@@ -75,11 +84,11 @@ def test_the_c_locale_changes_nothing(tmp_path):
         (b"\xef\xbb\xbf\r\n", "empty"),
         (b"a", "too short"),
         (b"abc", "too short"),
-        ("one\ntwo\ncafé au lait".encode("cp1252"), "line 3 holds the byte 0xe9"),
-        ("some text".encode("utf-16"), "save it as UTF-8"),
+        ("café\n".encode() * 20_000 + b"caf\xe9", "line 20001 holds the byte 0xe9"),
         ("some text".encode("utf-16-le"), "save it as UTF-8"),
-        ("some text 語".encode()[:-1], "not UTF-8"),
+        ("some text 語".encode()[:-1], "--encoding"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_bad_text_is_named(tmp_path, refused, content, cause):
     (tmp_path / "bad.txt").write_bytes(content)
@@ -128,7 +137,7 @@ def test_the_cut_is_one_seeded_passage_that_training_never_sees(tmp_path):
     inputs, targets = TrainBatches(data.split("train"), batch_size=1500, seed=0).get(0)
     assert {*inputs.flatten().tolist(), *targets.flatten().tolist()} == set(range(1, 201)) - set(held)
     assert (inputs[:, 1:] == targets[:, :-1]).all()
-    assert ids(reopen_data(tmp_path / "corpus.bin", replace(data.description, context=9)).split()) == held
+    assert ids(reopen_data(tmp_path / "corpus.bin", replace(data, kind=replace(data.kind, context=9))).split()) == held
     assert ids(open_data(tmp_path / "corpus.bin", replace(options, split_seed=1)).split()) != held
 
 
@@ -142,7 +151,7 @@ def test_an_edited_file_is_not_served_from_the_cache(tmp_path):
 
 
 def test_tokenising_in_pieces_equals_tokenising_whole(tmp_path, monkeypatch, bpe):
-    monkeypatch.setattr(corpus, "_PIECE", 23)
+    monkeypatch.setattr(decoding, "_PIECE", 23)
     (root := tmp_path / "corpus").mkdir()
     (root / "a.txt").write_text(TEXT * 3, "utf-8")
     (root / "b.txt").write_text("the fox")
@@ -160,9 +169,8 @@ def test_a_tokenizer_that_prepends_a_space_adds_no_token_at_a_cut(tmp_path, word
     inner.train_from_iterator([*words, " over"], tokenizers.trainers.BpeTrainer(vocab_size=30, show_progress=False))
     inner.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
-    tokenizer = open_tokenizer(str(tmp_path))
-    ((span,),) = corpus.read_texts(tmp_path / "a.txt", tokenizer, Reading()).values()
-    assert span.array.rows(0, len(span.array)).tolist() == inner.encode(text).ids
+    (found,) = corpus.read_texts(tmp_path / "a.txt", Reading(DataOptions(tokenizer=str(tmp_path)))).values()
+    assert found.read(0, found.ends[-1]).tolist() == inner.encode(text).ids
 
 
 def test_a_tokenizer_by_name(monkeypatch, bpe, refused):
@@ -191,6 +199,18 @@ def test_bad_tokenizer_files_are_named(tmp_path, refused):
 def test_streaming_yields_whole_characters(bpe, text):
     for tokenizer in (Bytes(), open_tokenizer(bpe[0])):
         assert "".join(tokenizer.stream(tokenizer.encode(text), after=tokenizer.encode("語"))) == text
+
+
+def test_streaming_under_byte_fallback_gives_what_the_tokenizer_decodes(tmp_path):
+    vocabulary = {"a": 0, **{f"<0x{byte:02X}>": byte + 1 for byte in range(256)}}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    inner.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = open_tokenizer(str(tmp_path))
+    for prompt in ("", "a", "春夏秋冬"):
+        assert [*tokenizer.stream(tokenizer.encode("春夏a秋冬"), after=tokenizer.encode(prompt))] == [*"春夏a秋冬"]
+    stray = "".join(tokenizer.stream([*tokenizer.encode("春"), 0x81, *tokenizer.encode("a夏"), 0xE7]))
+    assert stray == "春\ufffda夏\ufffd"
 
 
 def test_streaming_keeps_the_space_after_the_prompt():
@@ -229,7 +249,7 @@ def test_nanogpt_characters(tmp_path, refused):
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 4, "stoi": {"\n": 0, " ": 1, "a": 2, "é": 3}}))
     for path in (tmp_path, tmp_path / "train.bin"):
         data = open_data(path)
-        tokenizer = data.description.tokenizer
+        tokenizer = data.kind.tokenizer
         assert tokenizer.decode(ids(data.split("val"))) == "a \né"
     assert tokenizer.encode("a  \n\né") == [2, 1, 1, 0, 0, 3]
     refused(lambda: tokenizer.encode("z"), "cannot encode")

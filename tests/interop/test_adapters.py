@@ -156,7 +156,7 @@ def test_bad_files_are_named(hosts, tmp_path, path):
     save_adapter(hosts.trained("gpt2"), path)
     model, tensors, metadata, bad = hosts.build("gpt2"), load_file(path), header(path), tmp_path / "bad.safetensors"
     for changes, message in (
-        ({"format": "pt"}, "is not from save_adapter"),
+        ({"format": "pt"}, "is not a translution adapter"),
         ({"version": "3"}, "has format version 3"),
         ({"options": "[]"}, "is a damaged adapter"),
         ({"options": metadata["options"].replace('"1"', '"7"')}, "is a damaged adapter"),

@@ -7,17 +7,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from translution.data.loading import open_data, reopen_data
 from translution.data.options import DataOptions
+from translution.data.pipeline import open_data, reopen_data
 
 
 @pytest.fixture
 def opened(tmp_path, frames):
+    spare = frames[0].replace(frames[0].splitlines()[2].split()[1], "0.123456")
+
     def call(text, name="train.xyz", val=None, **options):
         for old in tmp_path.iterdir():
             old.unlink()
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        (tmp_path / "val.xyz").write_text(val or frames[0])
+        (tmp_path / "val.xyz").write_text(val or spare)
         return open_data(tmp_path, DataOptions(**options))
 
     return call
@@ -89,15 +91,15 @@ def test_an_element_unseen_in_training_is_named(opened, frames, tmp_path):
     text, strange = "".join(frames[:12]), frames[0] + frames[1].replace("\nC ", "\nSi ")
     with pytest.raises(ValueError, match="frame 2 has the element Si"):
         opened(text, val=strange)
-    description = opened(text).description
+    run = opened(text)
     (tmp_path / "val.xyz").write_text(strange)
     with pytest.raises(ValueError, match="frame 2 has the element Si"):
-        reopen_data(tmp_path, description)
+        reopen_data(tmp_path, run)
 
 
 def test_references_are_taken_off_in_float64(opened, frames):
     data = opened("".join(frames))
-    found, (elements, _, present, _, targets) = data.description, examples(data)
+    found, (elements, _, present, _, targets) = data.kind, examples(data)
     assert (found.elements, found.pool, found.forces) == ((1, 6, 8), "sum", "forces")
     references = (torch.tensor(found.references, dtype=torch.float64)[elements, 0] * present).sum(1)
     energies = torch.tensor([float(re.search(r"energy=(\S+)", frame)[1]) for frame in frames], dtype=torch.float64)
@@ -105,10 +107,26 @@ def test_references_are_taken_off_in_float64(opened, frames):
 
 
 def test_another_target_is_averaged_and_has_no_forces(opened, frames):
-    found = opened("".join(frames), label_column="SIZE").description
+    found = opened("".join(frames), label_column="SIZE").kind
     assert (found.pool, found.forces) == ("mean", None)
 
 
 def test_an_unclear_target_asks_for_its_key(opened, frames):
     with pytest.raises(ValueError, match=r"gap, size.*--label-column"):
         opened("".join(frames).replace("energy", "gap"))
+
+
+@pytest.mark.parametrize(("old", "new"), [("pos:", "coords:"), ("species:", "element:")])
+def test_columns_that_ase_would_read_as_zeros_are_refused(opened, frames, old, new):
+    with pytest.raises(ValueError, match=r"frame 1.*Properties lack"):
+        opened("".join(frames[:12]).replace(old, new))
+
+
+def test_keys_that_only_look_like_ases_own_are_read(opened, frames):
+    text = "".join(frames[:12])
+    odd = text.replace("size=", "lattice=fcc properties=energy size=")
+    assert_close(examples(opened(odd)), examples(opened(text)), equal_nan=True)
+
+
+def test_an_isolated_atom_without_forces_does_not_decide_for_the_other_frames(opened, frames):
+    assert opened("1\nenergy=-13.6\nH 0 0 0\n" + "".join(frames[:12])).kind.forces == "forces"

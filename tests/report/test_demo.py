@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from translution.cli import main
+from translution.inference.evaluation import evaluate
 from translution.report import demo
-from translution.training.evaluation import evaluate
 
 
 def rows(out):

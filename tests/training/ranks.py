@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from training import tiny
 from translution import create_model
+from translution.inference.evaluation import evaluate
 from translution.training import loop
-from translution.training.evaluation import evaluate
 from translution.training.options import Execution
 from translution.training.parallel import gather, materialise, replicate
 from translution.training.step import compute_gradient

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from translution import create_model
-from translution.data.loading import open_data
+from translution.data.pipeline import open_data
 from translution.training.loop import train
 from translution.training.progress import Progress
 from translution.training.setup import choose_patch
@@ -25,7 +25,7 @@ STEPS, WARM = 18, 3
 
 def main(path):
     data = open_data(path, kind="images")
-    sizes = data.description.model_options()
+    sizes = data.kind.model_options()
     model = create_model("vit-a", mixer="alpha", patch_size=choose_patch(sizes["image_size"])[0], **sizes)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     inputs, targets = data.splits["train"].examples(torch.randint(len(data.splits["train"]), (64,)).tolist())

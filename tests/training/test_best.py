@@ -1,14 +1,16 @@
-"""RUN/best, and --patience."""
+"""The best weights, and --patience."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
+import torch
 
 from training import tiny
-from translution import evaluate, train
+from translution import evaluate, load, predict, train
+from translution.runs.folder import read_log, read_run
 from translution.training import loop
-from translution.training.folder import read_log, read_run
 
 OPTIONS = tiny.NOISY | {"steps": 12, "eval_every": 1}
 ACCURACY = [0.3, 0.5, 0.4, 0.7, 0.7, 0.6, 0.5, 0.9, 0.1, 0.1, 0.1, 0.1]
@@ -30,15 +32,21 @@ def best(run):
     return json.loads((run / "best/best.json").read_bytes())
 
 
-@pytest.mark.parametrize(("metric", "pick"), [("loss", min), ("balanced_accuracy", max)])
-def test_best_is_a_standalone_copy_at_the_best_validation(metric, pick, arrays, tmp_path):
-    last = train(arrays, tmp_path / "run", **OPTIONS, lr=0.3, metric=metric)
-    wanted = pick((row for row in read_log(tmp_path / "run") if row["split"] == "val"), key=lambda row: row[metric])
-    assert best(tmp_path / "run")["step"] == wanted["step"] < 12
-    assert evaluate(tmp_path / "run", arrays)["loss"] == pytest.approx(last["loss"])
-    shutil.move(tmp_path / "run/best", tmp_path / "alone")
-    shutil.rmtree(tmp_path / "run")
-    assert evaluate(tmp_path / "alone", arrays)["loss"] == pytest.approx(wanted["loss"])
+@pytest.mark.parametrize(("metric", "sign"), [("loss", 1), ("balanced_accuracy", -1)])
+def test_a_run_answers_with_its_best_weights_and_keeps_the_last(metric, sign, arrays, tmp_path):
+    result = train(arrays, run := tmp_path / "run", **OPTIONS, lr=0.3, metric=metric)
+    rows = [row for row in read_log(run) if row["split"] == "val"]
+    wanted = min(rows, key=lambda row: (sign * row[metric], row["loss"]))
+    assert best(run)["step"] == wanted["step"] < 12
+    assert result["loss"] == wanted["loss"] == pytest.approx(evaluate(run, arrays)["loss"])
+    torch.testing.assert_close(load(run).state_dict(), load(run / "best").state_dict(), rtol=0, atol=0)
+    assert (
+        predict(run, np.eye(8) * 255)
+        == predict(run / "best", np.eye(8) * 255)
+        != predict(run / "last", np.eye(8) * 255)
+    )
+    for name, row in (("best", wanted), ("last", rows[-1])):
+        assert evaluate(shutil.move(run / name, tmp_path / name), arrays)["loss"] == pytest.approx(row["loss"])
 
 
 @pytest.mark.usefixtures("scripted")
@@ -46,7 +54,7 @@ def test_best_is_a_standalone_copy_at_the_best_validation(metric, pick, arrays, 
 def test_patience_and_the_best_weights_survive_a_resume(stop, arrays, tmp_path):
     whole, run = tmp_path / "whole", tmp_path / "run"
     result = train(arrays, whole, **OPTIONS, patience=3)
-    assert (read_run(whole)["stopped_at"], best(whole)["step"]) == (7, 4)
+    assert (read_run(whole)["stopped_at"], best(whole)["step"]) == (7, 5)  # which ties step 4, at a lower loss
     tiny.interrupt(arrays, run, stop, **OPTIONS, patience=3)
     for _ in range(2):
         assert train(arrays, run, **OPTIONS, patience=3, resume=True) == result

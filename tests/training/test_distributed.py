@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 from training import ranks, tiny
 from translution import load
-from translution.training import folder
-from translution.training.evaluation import evaluate
+from translution.inference.evaluation import evaluate
+from translution.runs import folder
 from translution.training.loop import train
 from translution.training.options import Execution
 from translution.training.world import World

@@ -15,9 +15,9 @@ from sklearn.metrics import (
 
 from training import tiny
 from translution import load
-from translution.data.loading import open_data
+from translution.data.pipeline import open_data
+from translution.inference.evaluation import evaluate
 from translution.tasks.metrics import auc
-from translution.training.evaluation import evaluate
 from translution.training.loop import train
 
 

@@ -3,7 +3,7 @@ import torch
 
 from training import tiny
 from translution import create_model, load, resize, save
-from translution.training.evaluation import evaluate
+from translution.inference.evaluation import evaluate
 from translution.training.loop import train
 
 # So low a rate that the weights stay what they started as.

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from training import tiny
 from translution import create_model, load
 from translution.data.batches import TrainBatches
-from translution.data.loading import open_data
+from translution.data.pipeline import open_data
+from translution.runs.folder import read_log, read_run
 from translution.training import loop
-from translution.training.folder import read_log, read_run
 from translution.training.loop import train
 from translution.training.options import Recipe
 from translution.training.step import compute_gradient, rate
@@ -32,7 +32,7 @@ def test_the_loop_equals_a_plain_pytorch_one(arrays, tmp_path):
     train(arrays, tmp_path, **tiny.IMAGES, seed=3, lr=1e-2, warmup=0, clip=0.5, weight_decay=0.3)
 
     torch.manual_seed(3)
-    model = create_model("vit-a", **tiny.MODEL, image_size=8, patch_size=4, channels=1, classes=3)
+    model = create_model("vit-a", **tiny.MODEL, image_size=8, patch_size=4, channels=1, classes=3, stem="linear")
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.3},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},

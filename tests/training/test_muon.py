@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from models.tiny import encoder, gpt
 from training import tiny
 from translution import list_mixers
+from translution.runs.folder import read_log
 from translution.training import loop, muon
-from translution.training.folder import read_log
 from translution.training.options import Recipe
 from translution.training.step import make_optimizer
 

@@ -13,9 +13,11 @@ from training import tiny
 from training.tiny import history, interrupt
 from translution import create_model, load, save
 from translution.models import storage
-from translution.training import checkpoint, folder, loop
-from translution.training.folder import read_log
+from translution.runs import folder
+from translution.runs.folder import read_log
+from translution.training import loop
 from translution.training.loop import train
+from translution.training.saving import checkpoint
 
 OPTIONS = tiny.NOISY | {"eval_every": 2}
 
@@ -46,9 +48,12 @@ def test_a_signal_saves_first_and_the_resumed_run_is_bit_equal(step, number, arr
     interrupt(arrays, tmp_path, step, number, **OPTIONS)
     assert signal.getsignal(number) == handler
     saved = load_file(tmp_path / "checkpoint.safetensors")
-    assert all(torch.equal(value, saved[f"weight.{key}"]) for key, value in load(tmp_path).state_dict().items())
+    assert all(
+        torch.equal(value, saved[f"weight.{key}"]) for key, value in load(tmp_path / "last").state_dict().items()
+    )
     train(arrays, tmp_path, **OPTIONS, resume=True)
     tiny.assert_same_weights(tmp_path, whole)
+    torch.testing.assert_close(load(tmp_path).state_dict(), load(whole).state_dict(), rtol=0, atol=0)
     assert history(tmp_path) == history(whole)
     assert not (tmp_path / "checkpoint.safetensors").exists()
 
@@ -117,7 +122,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(writer, arrays, whole,
         patch.setattr(writer, "save_file", die_halfway)
         train(arrays, halfway, **OPTIONS, resume=True)
     load(halfway)
-    assert [path.name for path in halfway.rglob("*") if path.is_dir()] == ["best"]
+    assert {path.name for path in halfway.rglob("*") if path.is_dir()} == {"best", "last"}
     train(arrays, halfway, **OPTIONS, resume=True)
     tiny.assert_same_weights(halfway, whole)
 
@@ -190,7 +195,7 @@ def test_damaged_foreign_and_newer_files_are_named(arrays, halfway):
     for damage, message in [
         (lambda: path.write_bytes(good[: len(good) // 2]), "is truncated"),
         (lambda: torch.save({"step": 3}, path), "is not a safetensors file"),
-        (lambda: save_file({"x": torch.zeros(1)}, path), "is not from a translution run"),
+        (lambda: save_file({"x": torch.zeros(1)}, path), "is not a translution checkpoint"),
         (lambda: save_file({"x": torch.zeros(1)}, path, header | {"version": "2"}), "version 2"),
         (lambda: save_file({"x": torch.zeros(1)}, path, header), "is not this run's"),
     ]:
@@ -198,7 +203,10 @@ def test_damaged_foreign_and_newer_files_are_named(arrays, halfway):
         with pytest.raises(ValueError, match=rf"checkpoint\.safetensors.*{message}"):
             train(arrays, halfway, **OPTIONS, resume=True)
     path = halfway / "run.json"
-    for content, message in [(json.dumps(folder.read_run(halfway) | {"version": 2}), "version 2"), ("{", "truncated")]:
+    for content, message in [
+        (json.dumps(json.loads(path.read_bytes()) | {"version": 3}), "version 3"),
+        ("{", "truncated"),
+    ]:
         path.write_text(content)
         with pytest.raises(ValueError, match=rf"run\.json.*{message}"):
             train(arrays, halfway, **OPTIONS, resume=True)

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from training import tiny
 from translution import create_model, load
+from translution.data.patches import choose_patch
 from translution.memory import in_bytes
 from translution.training import loop, memory
 from translution.training.loop import train
 from translution.training.presets import from_keywords
-from translution.training.setup import choose_patch, make_setup
+from translution.training.setup import make_setup
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from translution.runs.folder import read_log
 from translution.training import loop
-from translution.training.folder import read_log
 
 MODEL = {"dim": 8, "depth": 2, "heads": 2, "mixer": "alpha:rank=2"}
 IMAGES = {**MODEL, "patch_size": 4, "batch_size": 6, "steps": 6, "quiet": True, "device": "cpu"}
@@ -63,7 +63,9 @@ def write_reviews(path, labels=("bad", "good")):
 
 
 def weights(run):
-    return {key: value.clone() for key, value in load_file(Path(run, "model.safetensors")).items()}
+    """The last ones."""
+    folder = Path(run, "last") if Path(run, "last").is_dir() else run
+    return {key: value.clone() for key, value in load_file(Path(folder, "model.safetensors")).items()}
 
 
 def assert_same_weights(run, other, tolerance=0.0):

@@ -20,6 +20,7 @@ COMMANDS = {
     "evaluate": ("evaluate", "Score a run on a split of some data."),
     "predict": ("predict", "Label new images, volumes, sequences, molecules or texts with a run."),
     "generate": ("generate", "Continue a text with a run."),
+    "export": ("export", "Write a run as one ONNX file."),
     "compare": ("compare", "Train several mixers alike on your data, and say which is best."),
     "inspect": ("inspect", "Draw a run's curves, attention maps and tables."),
     "bench": ("bench", "Check the layers, then time them beside attention."),

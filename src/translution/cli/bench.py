@@ -9,9 +9,9 @@ from typing import Any, Literal
 from translution.bench import table
 from translution.bench.cases import SUITES, Case
 from translution.cli import parsing
+from translution.formats import Format
 
-FORMAT = "translution-bench"
-VERSION = 1
+FORMAT = Format("translution-bench")
 
 Suite = Literal["layers", "depthwise", "shapes", "long", "options", "decoding", "scaling"]
 
@@ -82,7 +82,7 @@ def _check(options: Options) -> None:
 
 def _run_scaling(options: Options, settings: dict[str, Any]) -> list[Any]:
     from translution.bench import scaling
-    from translution.data.files import require
+    from translution.extras import require
     from translution.layers.registry import mixers_for
     from translution.report.scaling import draw_scaling
 
@@ -133,5 +133,5 @@ def run(options: Options) -> None:
             [first._replace(width=max(len(c.mixer) for c in suites[suite])), *others], rows
         )
     if options.out is not None:
-        figures = {"format": FORMAT, "version": VERSION, "machine": about, "suites": results}
+        figures = {"format": FORMAT.name, "version": FORMAT.version, "machine": about, "suites": results}
         options.out.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")

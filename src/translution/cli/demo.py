@@ -19,7 +19,7 @@ class Options:
 
 def run(options: Options) -> None:
     from translution.checks import integer
-    from translution.data.files import require
+    from translution.extras import require
     from translution.report import demo
     from translution.report.demo_picture import draw_demo
 

@@ -15,14 +15,14 @@ from translution.training.options import Backend, Precision
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TableOptions):
-    """Score a run's last weights: the loss and the task's metrics, beside a trivial baseline."""
+    """Score a run: the loss and the task's metrics, beside a trivial baseline."""
 
     run: Positional[str]
-    """The folder that `train` wrote, or its subfolder `best`."""
+    """The folder that `train` wrote, or its subfolder `last`."""
     data: Positional[str]
     """The run's data, or other data of its kind."""
     split: str | None = None
-    """train, val or test. Unset: the validation split."""
+    """train, val or test. Unset: the validation split, or all of data that is new to the run."""
     json: bool = False
     """Print one JSON object."""
     canvas: Canvas | None = None
@@ -52,8 +52,8 @@ def parse(args: Sequence[str]) -> Options:
 
 
 def run(options: Options) -> None:
+    from translution.inference.evaluation import evaluate
     from translution.tasks.metrics import describe, tables
-    from translution.training.evaluation import evaluate
     from translution.training.world import is_first
 
     keywords = asdict(options)

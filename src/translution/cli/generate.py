@@ -33,7 +33,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from translution.training.inference import generate
+    from translution.inference.generation import generate
 
     pieces = generate(**asdict(options))
     terminal = sys.stdout.isatty()

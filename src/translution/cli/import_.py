@@ -40,9 +40,11 @@ class Options:
 
 def run(options: Options) -> None:
     from translution import atomic
-    from translution.data.description import save_description
+    from translution.data.cut import Cut
+    from translution.data.pipeline import Fitted
     from translution.interop.authors import from_authors
     from translution.models.storage import save
+    from translution.runs.data import save_fitted
 
     path, out = options.checkpoint.expanduser(), options.out.expanduser()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -53,11 +55,11 @@ def run(options: Options) -> None:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
     describe = _describe_images if model.config.family == "vit" else _describe_text
-    description, inputs = describe(model.config, options)
+    kind, inputs = describe(model.config, options)
     out.mkdir(parents=True, exist_ok=True)
     with atomic.staging(out) as staging:
         save(model, staging)
-        save_description(description, staging)
+        save_fitted(Fitted(kind, Cut()), staging)
         for file in staging.iterdir():
             atomic.publish(file, out / file.name)
     size = sum(parameter.numel() for parameter in model.parameters())
@@ -111,8 +113,8 @@ def _shape(state: Mapping[str, Any], options: Options) -> dict[str, Any]:
 
 
 def _describe_images(config: Any, options: Options) -> tuple[Any, str]:
-    from translution.data.description import ImageDescription
     from translution.data.files import listing
+    from translution.data.images.kind import Images
     from translution.tasks.classification import Classification
 
     if options.tokenizer is not None:
@@ -129,24 +131,23 @@ def _describe_images(config: Any, options: Options) -> tuple[Any, str]:
             f"but the checkpoint has {config.classes:,} classes"
         )
     colour = config.channels == len(MEAN)
-    description = ImageDescription(
+    kind = Images(
         task=Classification(tuple(names)),
         image_size=config.image_size,
         object_size=config.image_size,
-        channels=config.channels,
         mean=MEAN if colour else (0.0,) * config.channels,
         std=STD if colour else (1.0,) * config.channels,
-        center_crop=CENTER_CROP if colour else 1.0,
+        center_crop=CENTER_CROP if colour else None,
     )
     size = " × ".join(map(str, config.image_size))
     scaling = "ImageNet's centre crop and normalisation" if colour else "values from 0 to 1"
     naming = "" if options.classes else " named by number (--classes names them)"
-    return description, f"images of {size} with {scaling}, {config.classes:,} classes{naming}"
+    return kind, f"images of {size} with {scaling}, {config.classes:,} classes{naming}"
 
 
 def _describe_text(config: Any, options: Options) -> tuple[Any, str]:
-    from translution.data.description import TextDescription
-    from translution.data.tokenizers import open_tokenizer
+    from translution.data.text.kind import Text
+    from translution.data.text.tokenizers import open_tokenizer
 
     if options.classes is not None:
         raise ValueError(f"--classes does not apply to {options.checkpoint}, which is a GPT")
@@ -154,4 +155,4 @@ def _describe_text(config: Any, options: Options) -> tuple[Any, str]:
     tokenizer = open_tokenizer(name)
     if tokenizer.vocab != config.vocab:
         raise ValueError(f"the tokenizer {name} has {tokenizer.vocab:,} ids, but the checkpoint has {config.vocab:,}")
-    return TextDescription(tokenizer=tokenizer, context=config.context), f"context {config.context}, tokenizer {name}"
+    return Text(tokenizer=tokenizer, context=config.context), f"context {config.context}, tokenizer {name}"

@@ -1,16 +1,16 @@
 """`translution predict`."""
 
 import json
-import math
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tyro.conf import Positional
 
 from translution.checks import integer
 from translution.cli import UsageError
-from translution.data.options import TableOptions
+from translution.data.options import TABLE_FLAGS, TableOptions
 from translution.report.text import inert, printable
 from translution.training.options import Backend
 
@@ -23,7 +23,7 @@ class Options(TableOptions):
     """The folder that `train` wrote."""
     files: Positional[tuple[str, ...]] = ()
     """Image files, folders or tables of them, XYZ files, or .npy and .npz files of one example or many. For texts:
-    CSV, TSV or JSONL files, or text files with one a line."""
+    tables, or text files with one a line."""
     text: tuple[str, ...] = ()
     """Texts to classify, each in quotes."""
     top: int = 1
@@ -41,49 +41,29 @@ def run(options: Options) -> None:
     if not options.files and not options.text:
         raise UsageError("no files to classify; expected `translution predict RUN FILE...`, or --text")
 
-    from translution.training.inference import predict
+    from translution.inference.prediction import Predictor
 
-    failures: list[Exception] = []
-    found = predict(
-        options.run,
-        options.files,
-        texts=options.text,
-        table=options.table(),
-        device=options.device,
-        backend=options.backend,
-        on_bad=failures.append,
-    )
-    for prediction in found:
-        source, (pairs, fields) = prediction.source, _answer(prediction, options.top)
-        if options.json:
-            print(json.dumps(source | fields))
+    predictor, notes, failures = Predictor(options.run, device=options.device, backend=options.backend), list[str](), []
+    if options.text and predictor.kind.is_path(options.text[0]):
+        raise ValueError(f"{options.run} reads {predictor.kind.holds}, so it takes no --text")
+    table = TableOptions(**{name: getattr(options, name) for name in TABLE_FLAGS})
+    for answer in predictor.stream([*options.text, *map(Path, options.files)], table, options.top, notes):
+        if isinstance(answer, Exception):
+            failures.append(answer)
         else:
-            place = source["file"] if "file" in source else source["text"]
-            place += f"[{source['index']}]" if "index" in source else f":{source['line']}" if "line" in source else ""
-            print(inert(place), *(f"{inert(name)}\t{value}" for name, value in pairs), sep="\t")
-    if len(failures) == 1:
-        raise failures[0]
+            print(json.dumps(answer) if options.json else _line(answer, predictor.kind.task.cells(answer, options.top)))
+    for line in [*notes, *map(str, failures if len(failures) > 1 else ())]:
+        print(printable(line), file=sys.stderr)
     if failures:
-        for failure in failures:
-            print(printable(str(failure)), file=sys.stderr)
-        raise ValueError(f"{len(failures)} files could not be classified; the lines above name them")
+        raise (
+            failures[0]
+            if len(failures) == 1
+            else ValueError(f"{len(failures):,} inputs have no answer; the lines above name them")
+        )
 
 
-def _answer(prediction: Any, top: int) -> tuple[list[tuple[str, str]], dict[str, Any]]:
-    """The names and values for a line of text, and the fields for a JSON object."""
-    task = prediction.task
-    values = dict(zip(task.outputs, prediction.values.tolist(), strict=True))
-    if task.name == "regression":
-        digits = [max(0, 4 - math.floor(math.log10(std))) for std in task.target_std]
-        pairs = [(name, f"{value:.{count}f}") for (name, value), count in zip(values.items(), digits, strict=True)]
-        forces = {} if prediction.forces is None else {"forces": prediction.forces.tolist()}
-        return pairs, ({"value": values[task.outputs[0]]} if len(values) == 1 else {}) | {"values": values} | forces
-    if task.name == "multilabel":
-        present = prediction.likeliest(sum(value > 0.5 for value in values.values()))
-        best = prediction.likeliest(top) if top > max(1, len(present)) else present
-        fields = {"classes": [name for name, _ in present], "probabilities": values}
-    else:
-        best = prediction.likeliest(top)
-        listed = [{"class": name, "probability": chance} for name, chance in best]
-        fields = listed[0] | ({"top": listed} if top > 1 else {})
-    return [(name, f"{chance:.4f}") for name, chance in best], fields
+def _line(answer: dict[str, Any], cells: list[tuple[str, str]]) -> str:
+    place = answer.get("file") or answer["text"]
+    place += f"[{answer['index']}]" if "index" in answer else f":{answer['line']}" if "line" in answer else ""
+    values = [f"{inert(name)}\t{value}" for name, value in cells]
+    return "\t".join([inert(place), *values, *["truncated"] * ("truncated" in answer)])

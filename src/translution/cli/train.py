@@ -17,14 +17,14 @@ class Options(TrainOptions):
     """Train a model on images, volumes, sequences or text. The data decides the task."""
 
     data: Positional[str]
-    """Class folders of images, IDX files, 'mnist', an .npz file, text files, a CSV, TSV or JSONL table of texts
-    or image files with labels, or train.bin and val.bin."""
+    """Class folders of images, IDX files, 'mnist', an .npz file, text files, a CSV, TSV, JSONL or Parquet table
+    of texts or image files with labels, XYZ files, or train.bin and val.bin."""
     out: str
     """The folder for the run."""
 
 
 def parse(args: Sequence[str]) -> Options:
-    """Reads the flags twice: to learn the preset and the starting model, and then over the defaults that they bring."""
+    """Reads the flags twice: to learn the preset, and then over the defaults that it brings."""
     given = parsing.parse(Options, "train", args, sizes=True)
     defaults = inherited(given)
     return parsing.parse(Options, "train", args, default=given.updated(**defaults), sizes=True) if defaults else given

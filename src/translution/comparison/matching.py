@@ -74,7 +74,7 @@ def _trainer(setup: RunSetup, world: World) -> measure.Step:
             world,
             pieces=execution.accumulate,
             precision=recipe.precision,
-            summed_loss=setup.data.description.task.loss,
+            kind=setup.data.kind,
         )
         update(model, optimizer, lr=0.0, norm=norm, clip=recipe.clip)
 

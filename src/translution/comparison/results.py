@@ -1,35 +1,29 @@
 """results.json: all that a comparison has found so far. The table, the CSV and the page are views of it."""
 
-import json
 import statistics
 from pathlib import Path
-from typing import Any
 
-from translution.atomic import replacing
 from translution.checks import some
+from translution.formats import Format
+from translution.formats import Record as Record
 
-FORMAT = "translution-comparison"
-VERSION = 1
+
+def _migrated(record: Record, version: int) -> Record:
+    from translution.runs.migration import migrate_comparison  # which imports torch
+
+    return migrate_comparison(record, version)
+
+
+FORMAT = Format("translution-comparison", 2, {"entries": list[dict]}, _migrated)
 RESULTS = "results.json"
-
-Record = dict[str, Any]
 
 
 def write_results(folder: Path, results: Record) -> None:
-    with replacing(folder / RESULTS) as file:
-        file.write_bytes(json.dumps({"format": FORMAT, "version": VERSION, **results}, indent=1).encode() + b"\n")
+    FORMAT.write(folder / RESULTS, results, indent=1)
 
 
 def read_results(path: Path) -> Record:
-    try:
-        results = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is truncated or is not JSON: {error}") from error
-    if not isinstance(results, dict) or results.pop("format", None) != FORMAT or "entries" not in results:
-        raise ValueError(f"{path} is not from `translution compare`; choose another folder")
-    if (version := results.pop("version", None)) != VERSION:
-        raise ValueError(f"{path} has version {version}, but this release reads version {VERSION}; upgrade translution")
-    return results
+    return FORMAT.read(path)
 
 
 def starting_run(init: str, name: str | None = None) -> str:

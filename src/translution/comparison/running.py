@@ -19,12 +19,14 @@ from translution.comparison.results import RESULTS, Record, read_results, starti
 from translution.comparison.study import Entry, read_study, study_entries, with_defaults
 from translution.comparison.table import as_csv
 from translution.comparison.trials import RUNS, run_trials
-from translution.data.files import VERSION
-from translution.data.loading import Data
+from translution.data.pipeline import Data, Fitted
 from translution.layers.registry import POINT_MIXERS, describe_mixers, for_points, mixers_for, resolve
 from translution.layers.spec import MixerSpec, parse_mixers
 from translution.report.text import printable
-from translution.training import folder
+from translution.runs import folder
+from translution.runs.data import DATA, load_fitted
+from translution.runs.migration import as_released
+from translution.training.options import TrainOptions
 from translution.training.setup import RunSetup, make_setup, open_for
 from translution.training.world import World, choose_device
 
@@ -68,7 +70,7 @@ class _Comparison:
         self.source, self.out, self.options = source, out, options
         self.world = World(choose_device(options.execution.device))
         resumed = options.execution.resume and (out / RESULTS).exists()
-        self._version = read_results(out / RESULTS).get("data_version", 1) if resumed else VERSION
+        self._stored = read_results(out / RESULTS) if resumed else {"entries": []}
         self._opened: dict[Any, Data] = {}
         self._setups: dict[str, RunSetup] = {}
         self.entries = _entries(options, lambda: self._data(options))
@@ -77,7 +79,7 @@ class _Comparison:
             raise ValueError(f"{options.design.study} has no entry {unknown[0]!r}; it has {', '.join(self.entries)}")
         self.chosen = [entry for entry in self.entries.values() if not asked or entry.name in asked]
         data = self._data(self.chosen[0].options)
-        task, recipe = data.description.task, self.chosen[0].options.recipe
+        task, recipe = data.kind.task, self.chosen[0].options.recipe
         metric = one_of(f"--metric for {task.name}", recipe.metric or task.metric_names[0], task.metric_names)
         if any(entry.options.recipe.patience for entry in self.chosen):
             raise ValueError("--patience would give the mixers unequal steps, so compare does not take it")
@@ -86,7 +88,7 @@ class _Comparison:
             "data": os.fspath(source),
             "sizes": {name: split.size() for name, split in data.splits.items()},
             "classes": list(getattr(task, "classes", ())),
-            "data_version": self._version,
+            **{key: self._stored[key] for key in ("release",) if key in self._stored},
             "metric": metric,
             "split": "test" if "test" in data.splits else "val",
             "machine": machine(self.world.device),
@@ -121,7 +123,9 @@ class _Comparison:
         records = {name: self._new_record(entry) for name, entry in self.entries.items()}
         for name in records.keys() & earlier.keys():
             for part in ("options", "data"):
-                if changes := folder.differences(part, records[name][part] | earlier[name][part], records[name][part]):
+                if changes := folder.differences(
+                    part, earlier[name] | {part: records[name][part] | earlier[name][part]}, records[name]
+                ):
                     raise ValueError(f"cannot resume {name} in {self.out} with changed {part}: {changes}")
         # A study gives the order. Without one, new mixers join those that were there.
         records = records | earlier if self.options.design.study else earlier | records | earlier
@@ -147,10 +151,25 @@ class _Comparison:
         if key not in self._opened:
             init = options.architecture.init
             training = options.training().updated(init=init and starting_run(init))
-            self._opened[key] = open_for(self.source, training, self._version)
+            self._opened[key] = open_for(self.source, training, self._begun(training))
             for note in self._opened[key].notes if len(self._opened) == 1 else ():
                 self._say(note)
         return self._opened[key]
+
+    def _begun(self, options: TrainOptions) -> Fitted | None:
+        """What a resumed comparison settled of the data under these options."""
+        keys = [*vars(options.inputs), "model", "patch_size", "pool"]
+        now = {"options": {key: json.loads(json.dumps(options.hyperparameters()[key])) for key in keys}}
+        for entry in self._stored["entries"]:
+            then = entry | {
+                "options": now["options"] | {key: entry["options"][key] for key in keys & entry["options"].keys()}
+            }
+            for run in entry["runs"] if not folder.differences("options", then, now) else ():
+                if (self.out / run["folder"] / DATA).exists():
+                    return load_fitted(self.out / run["folder"])
+        return (
+            as_released(open_for(self.source, options), self._stored["release"]) if "release" in self._stored else None
+        )
 
     def _setup(self, entry: Entry) -> RunSetup:
         if entry.name not in self._setups:
@@ -219,9 +238,9 @@ def _entries(options: CompareOptions, data: Callable[[], Data]) -> dict[str, Ent
     elif options.architecture.mixer is not None:
         raise ValueError("name what to compare with --mixers, as in --mixers attention alpha, or give a --study")
     else:
-        kind = data().description.kind if "all" in design.mixers or not design.mixers else None
-        every = list(POINT_MIXERS) if kind == "points" else mixers_for(causal=kind == "text")
-        asked = design.mixers or (every if kind == "points" else DEFAULT_MIXERS)
+        family = data().kind.family if "all" in design.mixers or not design.mixers else None
+        every = list(POINT_MIXERS) if family == "points" else mixers_for(causal=family == "gpt")
+        asked = design.mixers or (every if family == "points" else DEFAULT_MIXERS)
         names = [name for given in asked for name in (every if given == "all" else [given])]
         entries = [Entry(name, options.updated(mixer=name)) for name in dict.fromkeys(names)]
     by_name: dict[str, Entry] = {}

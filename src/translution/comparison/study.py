@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from translution.comparison.options import CompareOptions, layered
-from translution.comparison.results import starting_run
 from translution.training.presets import inherited
 
 VERSION = 1
@@ -53,7 +52,7 @@ def _underscored(value: Any) -> Any:
 
 
 def with_defaults(given: Options) -> Options:
-    """The defaults that `given`'s study, preset and starting model bring. What was given is to be laid over them."""
+    """The defaults that `given`'s study and preset bring. What was given is to be laid over them."""
     values: dict[str, Any] = {}
     preset = given.preset
     if given.design.study is not None:
@@ -64,8 +63,7 @@ def with_defaults(given: Options) -> Options:
         values = {"match": "time"}
     try:
         chosen = replace(given, preset=preset).overridden(values)
-        init = given.architecture.init or chosen.architecture.init
-        values = layered(inherited(chosen.updated(init=None if init is None else starting_run(init))), values)
+        values = layered(inherited(chosen.updated(init=given.architecture.init or chosen.architecture.init)), values)
         if given.recipe.steps is not None or given.recipe.epochs is not None:
             values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
         if given.recipe.lr != CompareOptions().recipe.lr:

@@ -11,15 +11,14 @@ from typing import Any
 from translution.comparison.matching import forget_compiled
 from translution.comparison.options import Design
 from translution.comparison.results import Record
-from translution.data.description import ImageDescription
-from translution.data.loading import Split, reopen_data
-from translution.data.split import spread
+from translution.data.kind import Split
+from translution.data.options import DataOptions
 from translution.models.storage import load
 from translution.report.curves import averaged, series
+from translution.runs.folder import read_log, read_run
 from translution.tasks.metrics import badness, brief
-from translution.training.evaluation import score
-from translution.training.folder import read_log, read_run
 from translution.training.loop import fit, micro_batch_size
+from translution.training.scoring import score
 from translution.training.setup import RunSetup
 from translution.training.world import World
 
@@ -64,8 +63,8 @@ def run_trials(
         thinned = progress[:: -1 - len(progress) // CURVE_POINTS][::-1]
         run: dict[str, Any] = {"seed": seed, "folder": folder, **times, "val": metrics, "progress": thinned}
         scores = _final_scores(out / folder, setup, world)
-        for name in {"val", *scores} if "perplexity" in metrics else ():
-            (run | scores)[name]["baseline"] = _unigram_perplexity(setup.data.splits[name])
+        for name in {"val", *scores} if "baseline" not in metrics else ():
+            (run | scores)[name]["baseline"] = setup.data.splits[name].baseline()
         record["runs"].append(run | scores)
         record["curves"] = record.get("curves") or _curves(log)
         yield
@@ -75,13 +74,6 @@ def _validation_interval(setup: RunSetup, steps: int) -> int:
     """Ten validations a run, to time its progress, unless they would add more than about a sixth to its cost."""
     examples = min(len(setup.data.splits["val"]), setup.options.execution.eval_examples or math.inf)
     return min(setup.eval_every, max(math.ceil(steps / 10), math.ceil(2 * examples / setup.batch_size)))
-
-
-def _unigram_perplexity(split: Split) -> float:
-    """That of the tokens' own frequencies, in a sample of the windows."""
-    tokens = split.examples(spread(len(split), 1000))[1]
-    counts = tokens[tokens >= 0].unique(return_counts=True)[1].double()
-    return (counts / counts.sum()).log().neg().dot(counts / counts.sum()).exp().item()
 
 
 def _slug(name: str) -> str:
@@ -97,9 +89,9 @@ def _final_scores(run: Path, setup: RunSetup, world: World) -> Record:
     data, splits = setup.data, {}
     if "test" in data.splits:
         splits["test"] = data.splits["test"]
-    if isinstance(data.description, ImageDescription) and data.description.canvas == "static":
-        moved = reopen_data(data.path, data.description, canvas="dynamic").splits
-        splits["moved"] = moved.get("test", moved["val"])
+    if setup.options.inputs.canvas == "static":
+        moved = data.kind.adjusted(DataOptions(canvas="dynamic"))
+        splits["moved"] = splits.get("test", data.splits["val"]).prepared(moved, [])
     model = load(run, device=world.device, backend=setup.options.execution.backend)
 
     def scored(split: Split) -> Record:

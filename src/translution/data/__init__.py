@@ -1,1 +1,1 @@
-"""Users' images, volumes and text, recognised from a path and served as batches. Start at `loading`."""
+"""From users' files to batches. Start at `pipeline`; each kind of data has a folder, and `kind` is what they share."""

@@ -23,6 +23,7 @@ CACHE_VERSION = 2
 DEFAULT_GB = 50
 REMEMBERED_BYTES = 2**26  # less than this is hashed at every use
 
+_OPENING = 2**13  # what opening a file costs, in bytes read
 _MAX_HELD = 64
 _held: dict[Path, int] = {}
 
@@ -51,27 +52,28 @@ def cached(key: str, write: Callable[[BinaryIO], object]) -> Path:
     return path
 
 
-def remembered(files: Iterable[str | Path], about: object, compute: Callable[[], str]) -> str:
-    """The hex digest that `compute` takes of `files`. That of large ones is kept for as long as none is touched."""
+def remembered(files: Iterable[str | Path], about: object, compute: Callable[[], bytes]) -> bytes:
+    """What `compute` finds in `files`. If they are large or many, it is kept for as long as none is touched."""
     key, size = hashlib.sha256(repr(about).encode()), 0
     for file in files:
         stat = os.stat(file)
         key.update(repr((stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-        size += stat.st_size
+        size += stat.st_size + _OPENING
     if size < REMEMBERED_BYTES:
         return compute()
-    folder = cache_folder() / "digests"
-    if found := next(folder.glob(f"{key.hexdigest()}.*"), None):
-        return found.suffix[1:]
-    digest = compute()
+    path = cache_folder() / "digests" / key.hexdigest()
+    with suppress(OSError):
+        if hashlib.sha256((kept := path.read_bytes())[32:]).digest() == kept[:32]:
+            return kept[32:]
+    found = compute()
     with suppress(OSError):  # data that needs no cache must not need a writable one
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{key.hexdigest()}.{digest}").touch()
-    return digest
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(found).digest() + found)
+    return found
 
 
 def file_digest(path: Path) -> str:
-    return remembered([path], "file", lambda: _hashed(path))
+    return remembered([path], "file", lambda: _hashed(path).encode()).decode()
 
 
 def _lock(entry: Path, timeout: float = -1) -> FileLock:

@@ -1,46 +1,56 @@
-"""Finding users' files, and telling their splits by name."""
+"""Finding users' files, and what a reader of one format is given."""
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from typing import Any, NamedTuple
 
-VERSION = 2  # of data.json, and of the rules by which files are read
-UNSPLIT = "all"  # the name of the one split of data that names none
+from translution.checks import some
+from translution.data.naming import Naming
+from translution.data.options import DataOptions
 
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
-}
-_EXTRAS = {
-    "images": "pillow torchvision",
-    "text": "'tokenizers<1'",
-    "atoms": "ase vesin",
-    "plots": "matplotlib",
-    "demo": "mlxtend matplotlib",
-}
 _SYSTEM_FILES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What every reader is told. A run's files are always read by the rules of the `version` that it began under."""
+    """A reader guesses only what neither the `options` nor `settled` answer."""
 
-    version: int = VERSION
-    skip_bad: bool = False
+    options: DataOptions = field(default_factory=DataOptions)
+    settled: Mapping[str, Any] = field(default_factory=dict)  # by an earlier run or by the model, by name
+    binding: bool = False  # whether the files must fit what is settled. Under --init they need not.
+    naming: Naming = field(default_factory=Naming)
     notes: list[str] = field(default_factory=list)  # for the user: what was held out, skipped or ignored
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self.options, name, None) or self.settled.get(name) or default
 
-def require(module: str, extra: str) -> ModuleType:
-    """Imports an optional dependency, or says which extra brings it."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ImportError(f"{error}; install the {extra} extra: pip install {_EXTRAS[extra]}") from error
+    def kept(self, root: Path, wanted: Callable[[str], object], others: str) -> list[str]:
+        """The `wanted` files below `root`. The rest are named as left out, for being `others`."""
+        names = list(walk(root))
+        if ignored := [name for name in names if not wanted(name)]:
+            self.notes.append(f"Ignored {len(ignored):,} in {root}, {others}: {some(ignored)}.")
+        return [name for name in names if wanted(name)]
+
+
+class Found(NamedTuple):
+    """A file or a folder, with the first names below it."""
+
+    path: Path
+    names: list[str]
+    reading: Reading
+
+    def count(self, wanted: Callable[[str], object]) -> int:
+        return sum(map(bool, map(wanted, self.names)))
+
+
+class Reader(NamedTuple):
+    """A format of users' files. Of those that might read a path, the one that gives it the most weight does."""
+
+    weight: Callable[[Found], float]  # about the number of files that speak for it
+    read: Callable[[Path, Reading], Mapping[str, Any]]  # a source for each split
+    flags: tuple[str, ...] = ()  # the data options that it takes
 
 
 def listing(folder: str | Path) -> tuple[list[str], list[str]]:
@@ -48,7 +58,7 @@ def listing(folder: str | Path) -> tuple[list[str], list[str]]:
     folders, files = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
+            if entry.name.startswith((".", "~$")) or entry.name.lower() in _SYSTEM_FILES:
                 continue
             if entry.is_dir():
                 folders.append(entry.name)
@@ -70,16 +80,3 @@ def walk(folder: str | Path, above: frozenset[str] = frozenset()) -> Iterator[st
 
 def ending(name: str | Path) -> str:
     return os.path.splitext(name)[1].lower()
-
-
-def splits_of(names: Sequence[str]) -> list[str | None]:
-    """The split that each name stands for, such as `Valid`, `train_01` or `test set`.
-
-    A longer name (`wiki.train`, `seg_test`) counts only if all the names are of that kind and differ in their splits,
-    so that `the night train` stays a title.
-    """
-    words = [[word for word in re.findall(r"t10k|[^\W\d_]+", name.lower()) if word != "set"] for name in names]
-    found = [next((SPLIT_WORDS[word] for word in reversed(name) if word in SPLIT_WORDS), None) for name in words]
-    if None not in found and len(set(found)) > 1:
-        return found
-    return [split if len(name) == 1 else None for split, name in zip(found, words, strict=True)]

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -14,13 +15,12 @@ from translution.data.options import MAX_EXAMPLE_VALUES
 
 MAX_ARRAY_BYTES = 2**40
 MAX_EXAMPLES = 10**8
-_BLOCK = 2**16
-_BLOCKS_HASHED = 1024
+_BLOCK = 2**20
 
 
 @dataclass(frozen=True)
 class MappedArray:
-    """An array inside a file. Each read maps only its rows and unmaps them, so that no page stays resident."""
+    """An array inside a file. Each read copies only its rows, so that no page stays resident."""
 
     path: Path
     offset: int
@@ -33,30 +33,38 @@ class MappedArray:
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         """A copy of `array[start:stop]` in the machine's byte order, for `0 <= start < stop <= len(array)`."""
-        mapped: np.ndarray
+        stop, width = min(stop, len(self)), math.prod(self.shape[1:])
         with open(self.path, "rb") as file:
             if self.fortran:
-                mapped = np.memmap(file, self.dtype, "r", self.offset, self.shape, "F")[start:stop]
-            else:
-                offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
-                mapped = np.memmap(file, self.dtype, "r", offset, (stop - start, *self.shape[1:]))
-        return np.array(mapped, self.dtype.newbyteorder("="), order="C")
+                return np.array(np.memmap(file, self.dtype, "r", self.offset, self.shape, "F")[start:stop], self.native)
+            file.seek(self.offset + start * width * self.dtype.itemsize)
+            rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            if file.readinto(rows.reshape(-1).view(np.uint8).data) < rows.nbytes:
+                raise ValueError(f"{self.path} was cut short while it was in use")
+        return rows.astype(self.native, copy=False)
 
-    def digest(self, version: int) -> bytes:
-        """A hash of the shape and the contents. Of more than 64 MiB, version 1 takes 64 MiB spread evenly."""
-        size = math.prod(self.shape) * self.dtype.itemsize
-        stride = max(_BLOCK, size // _BLOCKS_HASHED) if version == 1 else _BLOCK
-        header = self.shape if version == 1 else (self.shape, self.dtype.str, self.fortran)
+    @property
+    def native(self) -> np.dtype:
+        return self.dtype.newbyteorder("=")
 
-        def compute() -> str:
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All the rows, about a megabyte at a time."""
+        count = max(1, _BLOCK // (math.prod(self.shape[1:]) * self.dtype.itemsize))
+        return (self.rows(start, start + count) for start in range(0, len(self), count))
+
+    def digest(self) -> bytes:
+        """A hash of the shape and the contents."""
+        size, header = math.prod(self.shape) * self.dtype.itemsize, (self.shape, self.dtype.str, self.fortran)
+
+        def compute() -> bytes:
             digest = hashlib.sha256(repr(header).encode())
             with open(self.path, "rb") as file:
-                for start in range(0, size, stride):
-                    file.seek(self.offset + start)
+                file.seek(self.offset)
+                for start in range(0, size, _BLOCK):
                     digest.update(file.read(min(_BLOCK, size - start)))
-            return digest.hexdigest()
+            return digest.digest()
 
-        return bytes.fromhex(remembered([self.path], (header, self.offset, stride), compute))
+        return remembered([self.path], (header, self.offset), compute)
 
 
 def checked_size(name: str, shape: tuple[int, ...], dtype: np.dtype) -> int:
@@ -77,7 +85,7 @@ def unpack(name: str, source: IO[bytes], target: IO[bytes], size: int) -> None:
     if size > (free := shutil.disk_usage(Path(target.name).parent).free):
         raise OSError(f"{name} unpacks to {size:,} bytes and the disk has {free:,} free")
     left = size
-    while left and (block := source.read(min(left, 16 * _BLOCK))):
+    while left and (block := source.read(min(left, _BLOCK))):
         left -= target.write(block)
     if left:
         raise ValueError(f"{name} is truncated: its header promises {size:,} bytes of data, it holds {size - left:,}")

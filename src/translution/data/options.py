@@ -1,8 +1,9 @@
 """What a user can choose about data. Imports neither torch nor numpy, so that `--help` stays quick."""
 
+import codecs
 import math
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 from translution.checks import one_of
 
@@ -19,7 +20,7 @@ SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
-    """How to read a CSV, TSV or JSONL file, where its contents leave that open."""
+    """How to read a table, where its contents leave that open. A run remembers what `train` settled."""
 
     separator: str | None = None
     """tab, comma, semicolon, pipe or any one character; none for one text a line. Default: told from the rows."""
@@ -32,6 +33,10 @@ class TableOptions:
     In XYZ files, a key of the comment lines."""
     image_column: str | None = None
     """The column that names image files, likewise."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark, which settles whether 1.250 is over a thousand. Default: told from the other numbers."""
+    encoding: str | None = None
+    """That of tables and text files, such as cp1251 or shift_jis. Default: UTF-8, UTF-16 or Windows-1252."""
 
     def __post_init__(self) -> None:
         for name in ("text_column", "label_column", "image_column"):
@@ -44,16 +49,37 @@ class TableOptions:
             object.__setattr__(self, "header", "yes" if self.header else "no")
         if self.header not in (None, "yes", "no"):
             raise ValueError(f"header must be 'yes' or 'no', got {self.header!r}")
+        if self.decimal is not None:
+            one_of("decimal", self.decimal, ("point", "comma"))
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise ValueError(f"encoding must be one such as utf-8 or cp1252, got {self.encoding!r}") from None
         if self.separator == "\\t":
             object.__setattr__(self, "separator", "tab")
         mark = self.separator
         if mark not in (None, "none", *SEPARATORS) and (len(str(mark)) != 1 or str(mark) in '"\r\n'):
             raise ValueError(f"separator must be {', '.join(SEPARATORS)}, none or one character, got {mark!r}")
 
-    def table(self, usual: "TableOptions | None" = None) -> "TableOptions":
-        """These options alone, with those of `usual` for any that are unset."""
-        names = [option.name for option in fields(TableOptions)]
-        return TableOptions(**{name: getattr(self, name) or getattr(usual, name, None) for name in names})
+    def given(self, name: str) -> Any:
+        """An option's value, or None if it is the default."""
+        return None if (value := getattr(self, name)) == getattr(type(self), name) else value
+
+    @property
+    def tabular(self) -> bool:
+        """Whether any option says that the data is a table."""
+        return any(getattr(self, name) for name in TABLE_FLAGS if name != "encoding")
+
+
+TABLE_FLAGS = tuple(option.name for option in fields(TableOptions))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema(TableOptions):
+    """How a run's training table was read. Its columns are given by number."""
+
+    names: tuple[str, ...] = ()  # one for each column, and empty without a header
+    ending: str = ""  # of the file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +89,16 @@ class DataOptions(TableOptions):
     task: str | None = None
     """classification, multilabel, regression or language. Default: told from the labels."""
     image_size: tuple[int, ...] | None = None
-    """The model's input size: one number, or one per axis. Default: the data's own, up to 224. With --canvas, the
-    canvas's size, by default three times the image's. For sequences, the steps that they are padded to."""
+    """The model's input size: one number, or one per axis. Default: the data's own, up to the area of 224x224. With
+    --canvas, the canvas's size, by default three times the image's. For sequences, the steps to pad to."""
     channels: int | None = None
     """1 for grey or 3 for colour. Default: the data's own."""
-    canvas: Canvas | None = None
-    """Put each image on a larger black canvas: in the centre (static) or anywhere (dynamic)."""
-    center_crop: float = 1.0
-    """The fraction of each side kept when there is no random crop. ImageNet recipes use 0.875."""
+    canvas: Literal["static", "dynamic", "none"] | None = None
+    """Put each image on a larger black canvas: in the centre (static) or anywhere (dynamic). Default: none, or that
+    of --init."""
+    center_crop: float | None = None
+    """Keep only this fraction of the largest centred box of the input's proportions. ImageNet recipes use 0.875.
+    Default: the whole image is resized."""
     layout: str | None = None
     """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW; for sequences of T steps, NT, NTC or NCT; for
     clouds of P points, NPC or NCP. Default: images or volumes, told from the shape."""
@@ -80,8 +108,9 @@ class DataOptions(TableOptions):
     """What a model of points ignores: turns and shifts, or shifts alone. Default: rotation only for XYZ files."""
     axes: int | None = None
     """How many of a cloud's first channels are the position. Default: up to 3."""
-    context: int = 160
-    """Tokens in a window of text. A labelled text is cut to this many."""
+    context: int | None = None
+    """Tokens that the model reads at once. Default: 160 for running text; for labelled texts what the longest needs,
+    up to 2,048."""
     tokenizer: str | None = None
     """'bytes', a Hugging Face name, a tokenizer.json, or 'ids:N' for .bin files of N ids. Default: bytes for text,
     GPT-2's for .bin files."""
@@ -90,7 +119,7 @@ class DataOptions(TableOptions):
     split_seed: int = 0
     """The seed of that cut."""
     skip_bad: bool = False
-    """Read every image or text file first, and leave out those that fail; or rows that lack a text or a label."""
+    """Leave out files that cannot be read, and rows that lack a text or a label."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,9 +132,9 @@ class DataOptions(TableOptions):
             object.__setattr__(self, "image_size", size)
         if self.channels is not None and self.channels < 1:
             raise ValueError(f"channels must be positive, got {self.channels}")
-        if self.canvas not in (None, "static", "dynamic"):
-            raise ValueError(f"canvas must be 'static' or 'dynamic', got {self.canvas!r}")
-        if not 0 < self.center_crop <= 1:
+        if self.canvas not in (None, "static", "dynamic", "none"):
+            raise ValueError(f"canvas must be 'static', 'dynamic' or 'none', got {self.canvas!r}")
+        if self.center_crop is not None and not 0 < self.center_crop <= 1:
             raise ValueError(f"center_crop must be above 0 and at most 1, got {self.center_crop}")
         if self.layout not in (None, *LAYOUTS):
             raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, got {self.layout!r}")
@@ -115,7 +144,7 @@ class DataOptions(TableOptions):
             one_of("symmetry", self.symmetry, ("rotation", "translation"))
         if self.axes not in (None, 1, 2, 3):
             raise ValueError(f"axes must be 1, 2 or 3, got {self.axes}")
-        if not 1 <= self.context <= MAX_CONTEXT:
+        if self.context is not None and not 1 <= self.context <= MAX_CONTEXT:
             raise ValueError(f"context must be from 1 to {MAX_CONTEXT:,}, got {self.context}")
         if not 0 < self.val_fraction < 1:
             raise ValueError(f"val_fraction must be between 0 and 1, got {self.val_fraction}")

@@ -1,116 +1,100 @@
-"""Tells what kind of data a path holds."""
+"""The kinds of data, and which of them a path holds."""
 
 import os
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from translution.checks import some
-from translution.data.corpus import TEXT_ENDINGS
-from translution.data.delimited import DELIMITED_ENDINGS
-from translution.data.files import SPLIT_WORDS, VERSION, ending, listing, splits_of, walk
-from translution.data.idx import IDX_NAME, fetch_mnist
-from translution.data.pictures import IMAGE_ENDINGS
-from translution.data.tables import TABLE_ENDINGS, is_table
-from translution.data.xyz import is_xyz
+from translution.data.arrays.clouds import Clouds
+from translution.data.arrays.idx import fetch_mnist
+from translution.data.arrays.sequences import Sequences
+from translution.data.atoms.kind import Atoms
+from translution.data.files import Found, Reader, Reading, ending, listing, walk
+from translution.data.images.kind import Images
+from translution.data.images.pictures import is_picture
+from translution.data.kind import Kind
+from translution.data.naming import split_of
+from translution.data.options import DataOptions
+from translution.data.tables.kind import LabelledTexts
+from translution.data.text.kind import MaskedText, Text
 
-Format = Literal["folders", "idx", "npz", "text", "bin", "table", "xyz"]
+KINDS: tuple[type[Kind], ...] = (Atoms, LabelledTexts, Images, Sequences, Clouds, Text, MaskedText)
 
-_ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
+_FOR_ALL = ("task", "val_fraction", "split_seed", "skip_bad")
 _FILES_COUNTED = 2000
 _MAX_WRAPPERS = 8
-_EXPECTED = (
-    "class folders of images, IDX files, a .npz file, text files, labelled CSV or JSONL, XYZ files, "
-    "or train.bin and val.bin"
-)
+_EXPECTED = "class folders of images, IDX or .npz files, text files, a table with labels, XYZ files, or token files"
+_NOT_READ = {
+    "is an archive; unpack it first": (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"),
+    "is a spreadsheet; save it as CSV": (".xlsx", ".xls", ".ods"),
+}
 
 
-def recognise(given: str | Path, kind: str | None = None, version: int = VERSION) -> tuple[Format, Path]:
-    """The format at a path, and the file or folder to read. `kind` settles a folder with both images and text."""
+def read_sources(
+    given: str | os.PathLike[str], kinds: Sequence[type[Kind]], reading: Reading
+) -> tuple[Path, type[Kind], Mapping[str, Any]]:
+    """The file or folder that was read, which of `kinds` it holds, and a source for each split, training first."""
+    found = _found(given, reading)
+    path, reader = found.path, _reader(found, kinds)
+    likeliest = _reader(found, KINDS)
+    # A lone file of no known format is read as text or as a table, with a weight below 1.
+    if path.is_file() and (reader is None or reader.weight(found) < 1):
+        if likeliest is not None and likeliest.weight(found) >= 2:
+            reader = None
+        elif cause := _refusal(path):
+            raise ValueError(f"{path} {cause}")
+    if reader is None:
+        if other := next((kind for kind in KINDS if likeliest in kind.readers), None):
+            raise ValueError(f"{path} was taken for {other.holds}, but the model reads {kinds[0].holds}")
+        raise ValueError(f"{path} holds {some(found.names) or 'no files'}; expected {_EXPECTED}")
+    sources = dict(sorted(reader.read(path, reading).items(), key=lambda item: item[0] != "train"))
+    takers = [kind for kind in (*kinds, *KINDS) if reader in kind.readers and all(map(kind.takes, sources.values()))]
+    if not takers:
+        raise ValueError(f"the splits in {path} do not hold one kind of data")
+    if takers[0] not in kinds:
+        raise ValueError(f"{path} was taken for {takers[0].holds}, but the model reads {kinds[0].holds}")
+    check_flags(takers[0], [reader], reading.options, f"{path}, which holds")
+    return path, takers[0], sources
+
+
+def check_flags(kind: Kind | type[Kind], readers: Sequence[Reader], options: DataOptions, subject: str) -> None:
+    taken = {*_FOR_ALL, *kind.flags, *(flag for reader in readers for flag in reader.flags)}
+    for name in vars(options):
+        if options.given(name) is not None and name not in taken:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {subject} {kind.holds}")
+
+
+def _reader(found: Found, kinds: Sequence[type[Kind]]) -> Reader | None:
+    weights = {reader: reader.weight(found) for kind in kinds for reader in kind.readers}
+    return max(weights, key=weights.__getitem__) if max(weights.values()) > 0 else None
+
+
+def _refusal(path: Path) -> str | None:
+    if is_picture(path.name) or ending(path) == ".npy":
+        return f"has no labels; expected {_EXPECTED}"
+    return next((cause for cause, endings in _NOT_READ.items() if ending(path) in endings), None)
+
+
+def _found(given: str | os.PathLike[str], reading: Reading) -> Found:
     if not os.fspath(given):
         raise ValueError(f"the data's path is empty; expected {_EXPECTED}")
     path = Path(given).expanduser()
     if not path.exists():
-        if str(given).lower() == "mnist":
-            return "idx", fetch_mnist()
-        raise FileNotFoundError(f"{path} does not exist")
-    xyz = version > 1 and kind not in ("text", "masked", "images")
+        if os.fspath(given).lower() != "mnist":
+            raise FileNotFoundError(f"{path} does not exist")
+        path = fetch_mnist()
+    if path.is_file():
+        return Found(path, [path.name], reading)
     if not path.is_dir():
-        if xyz and is_xyz(path) and path.is_file():
-            return "xyz", path
-        form = _file_format(path)
-        tabular = ending(path) in (TABLE_ENDINGS if version > 1 else DELIMITED_ENDINGS)
-        return "table" if form == "text" and kind != "text" and tabular else form, path
-    for _ in range(_MAX_WRAPPERS):
+        raise ValueError(f"{path} is a pipe or a device; data is read more than once, so save it to a file")
+    for _ in range(_MAX_WRAPPERS):  # the data may lie in the one subfolder, as after unpacking an archive
         folders, files = listing(path)
-        if any(map(IDX_NAME.fullmatch, files)):
-            return "idx", path
-        bins = [os.path.splitext(name)[0] for name in files if ending(name) == ".bin"]
-        if any(splits_of(bins)):
-            return "bin", path
-        if not _is_wrapper(path, folders, files, version):
+        data = [name for name in files if not name.lower().startswith("readme") and not is_picture(name)]
+        if len(folders) != 1 or split_of(folders[0], alone=True) or _reader(Found(path, data, Reading()), KINDS):
+            break
+        if any(map(is_picture, listing(path / folders[0])[1])):  # it is one class
             break
         path /= folders[0]
-    names = list(islice(walk(path), _FILES_COUNTED))
-    images, texts = (sum(ending(name) in endings for name in names) for endings in (IMAGE_ENDINGS, TEXT_ENDINGS))
-    tables = [os.path.splitext(name)[0] for name in names if is_table(name, version)]
-    if xyz and (molecules := sum(map(is_xyz, names))) and (kind == "points" or 2 * molecules >= max(images, texts)):
-        return "xyz", path
-    arrays = [name for name in files if ending(name) == ".npz"]
-    if len(arrays) == 1 and images < 2 and kind != "text":
-        return "npz", path / arrays[0]
-    if version > 1 and images and kind != "text" and _lists_images(path, kind):
-        return "table", path
-    # Sets of images often have a caption or a box for each, and a README.
-    if images and (kind == "images" or not texts or (kind is None and images > 1 and 2 * images >= texts)):
-        return "folders", path
-    # A folder of tables may have a README, and a folder of texts an index.
-    if tables and kind != "text" and (len(tables) >= texts or "train" in splits_of(tables)):
-        return "table", path
-    if texts:
-        return "text", path
-    if arrays:
-        raise ValueError(f"{path} holds several .npz files ({some(arrays)}); give one of them")
-    raise ValueError(f"{path} holds {some(names) or 'no files'}; expected {_EXPECTED}")
-
-
-def _lists_images(path: Path, kind: str | None) -> bool:
-    """Whether a folder of images has a table that labels them: one was asked for, or there are no class folders."""
-    folders = listing(path)[0]
-    splits = [path / folder for folder, split in zip(folders, splits_of(folders), strict=True) if split]
-    if not any(is_table(name, VERSION) for folder in (path, *splits) for name in listing(folder)[1]):
-        return False
-    flat = len(folders) - len(splits) < 2 and all(len(listing(folder)[0]) < 2 for folder in splits)
-    return flat or kind == "labelled"
-
-
-def _file_format(path: Path) -> Format:
-    if not path.is_file():
-        raise ValueError(f"{path} is a pipe or a device; data is read more than once, so save it to a file")
-    if IDX_NAME.fullmatch(path.name):
-        return "idx"
-    if ending(path) == ".npz":
-        return "npz"
-    if ending(path) == ".bin":
-        return "bin"
-    if ending(path) in _ARCHIVES:
-        raise ValueError(f"{path} is an archive; unpack it first")
-    if ending(path) in (".xlsx", ".xls", ".ods"):
-        raise ValueError(f"{path} is a spreadsheet; save it as CSV in UTF-8")
-    if ending(path) in IMAGE_ENDINGS or ending(path) == ".npy":
-        raise ValueError(f"{path} has no labels; expected {_EXPECTED}")
-    return "text"
-
-
-def _is_wrapper(path: Path, folders: list[str], files: list[str], version: int) -> bool:
-    """Whether the data lies in the one subfolder, as after unpacking an archive."""
-    if len(folders) != 1 or folders[0].lower() in SPLIT_WORDS:
-        return False
-    if version > 1 and any(map(is_xyz, files)):
-        return False
-    if any(
-        (ending(name) in TEXT_ENDINGS | {".npz"} or is_table(name, version)) and not name.lower().startswith("readme")
-        for name in files
-    ):
-        return False
-    return not any(ending(name) in IMAGE_ENDINGS for name in listing(path / folders[0])[1])  # or it is one class
+    return Found(path, list(islice(walk(path), _FILES_COUNTED)), reading)

@@ -16,14 +16,14 @@ from torch import Tensor
 from translution import checks
 from translution.atomic import replacing
 from translution.checks import some
+from translution.formats import Format
 from translution.interop import host_weights
 from translution.interop.branch import AnyBranch, build_branch
 from translution.interop.conversion import Model, allocate, attach, find_host, freeze_host
 from translution.interop.host import Host
 from translution.ops import BACKENDS
 
-FORMAT = "translution-adapter"
-VERSION = 2
+FORMAT = Format("translution-adapter", 2)
 
 
 class Adapter(NamedTuple):
@@ -86,7 +86,7 @@ def write_adapter(
     options |= {"weights": [*fingerprints]} | ({"model": model} if model else {})  # type: ignore[dict-item]
     data = save(
         {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()},
-        {"format": FORMAT, "version": str(VERSION), "options": json.dumps(options)},
+        FORMAT.header() | {"options": json.dumps(options)},
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
@@ -204,13 +204,7 @@ def read_adapter(path: Path) -> Adapter:
     try:
         with safe_open(path, framework="pt") as file:
             header, keys = file.metadata() or {}, file.keys()
-            if header.get("format") != FORMAT:
-                raise ValueError(f"{path} is not from save_adapter: expected the format {FORMAT!r} in its metadata")
-            if header.get("version") not in [*map(str, range(1, VERSION + 1))]:
-                raise ValueError(
-                    f"{path} has format version {header.get('version')}, but this release reads up to {VERSION}; "
-                    "if a newer release wrote it, upgrade translution"
-                )
+            FORMAT.version_of(path, header)
             tensors = {key: file.get_tensor(key) for key in keys}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error

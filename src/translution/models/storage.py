@@ -24,14 +24,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from translution import atomic
+from translution.formats import Format
 from translution.models.base import Model
 from translution.models.build import assemble, build_empty, check_shapes
 from translution.models.config import ModelConfig, config_from_dict
 from translution.models.create import cast
 from translution.models.memory import check_memory
 
-FORMAT = "translution-model"
-VERSION = 1
+FORMAT = Format("translution-model")
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 MAX_CONFIG_BYTES = 2**22
@@ -85,7 +85,7 @@ def save_state(config: ModelConfig, state: Mapping[str, Tensor], folder: str | o
             raise ValueError(f"cannot save {key}: it is {'on the meta device' if value.is_meta else 'sharded'}")
     shapes = {key: tuple(value.shape) for key, value in tensors.items()}
     check_shapes(build_empty(config), shapes, "cannot save weights that no longer match the model's config")
-    text = json.dumps({"format": FORMAT, "version": VERSION, **config.to_dict()}, indent=2) + "\n"
+    text = FORMAT.text(config.to_dict())
     header = {"config": hashlib.sha256(text.encode()).hexdigest()[:16], "checksum": checksum(tensors.values())}
 
     folder = Path(folder).expanduser()
@@ -109,8 +109,8 @@ def checksum(tensors: Iterable[Tensor]) -> str:
 def _refuse_foreign(path: Path) -> None:
     """Other libraries use the same two names. Their models are not ours to replace."""
     try:
-        foreign = _read_json(path).get("format") != FORMAT
-    except (OSError, ValueError):
+        foreign = json.loads(path.read_bytes()).get("format") != FORMAT.name
+    except (OSError, ValueError, AttributeError, RecursionError):
         return
     if foreign:
         raise FileExistsError(f"{path} belongs to something other than a translution model; save to another folder")
@@ -150,6 +150,7 @@ def load(
 ) -> Any:
     """Opens a folder written by `save`, a training run or a converted model's `save_pretrained`, in evaluation mode.
 
+    A run gives its best weights, and its subfolder `last` the last. `predict` also applies the run's preprocessing.
     `dtype` defaults to that of the saved weights, and `device` to torch's default device.
 
     Raises:
@@ -200,31 +201,13 @@ def load_config(folder: str | os.PathLike[str]) -> ModelConfig:
     with _open_weights(folder / WEIGHTS) as weights:
         kept = _kept_config(folder, weights)
     path = kept if kept.exists() else folder / CONFIG
-    values = _read_json(path)
-    if values.pop("format", None) != FORMAT:
-        raise ValueError(f'{path} is not a translution model\'s config: expected "format": "{FORMAT}"')
-    version = values.pop("version", None)
-    if version != VERSION:
-        newer = (
-            "; it is from a newer release, so upgrade translution" if isinstance(version, int) and version > 1 else ""
-        )
-        raise ValueError(f"{path} has format version {version!r}, but this release reads version {VERSION}{newer}")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is not a model's config: it is larger than {MAX_CONFIG_BYTES:,} bytes")
+    values = FORMAT.read(path)
     try:
         return build_empty(config_from_dict(values)).config  # building has the mixers check their options
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is not a model's config: it is larger than {MAX_CONFIG_BYTES:,} bytes")
-    try:
-        values = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is truncated or is not JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise ValueError(f"{path} is not a model's config: expected a JSON object, got {type(values).__name__}")
-    return values
 
 
 @contextmanager

@@ -1,20 +1,18 @@
 """Where each head looks, for one input."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from translution.data.description import ImageDescription
+from translution.data.kind import Subject
 from translution.models.base import Model
 from translution.models.stems import patchify, roll_back
 from translution.models.vit import ViT
 from translution.report.figures import colour_map, drawing, mosaic
 
-MAX_TOKENS = 64  # more labels than this cannot be read
 _TILE = 96  # pixels
 
 
@@ -42,9 +40,10 @@ def attention_on_pixels(model: ViT, image: Tensor) -> tuple[Tensor, Tensor]:
     return weights.movedim(2, 0)[..., owner], owner == patch
 
 
-def draw_image_attention(model: ViT, image: Tensor, description: ImageDescription, title: str, path: Path) -> None:
+def draw_image_attention(model: ViT, subject: Subject, title: str, path: Path) -> None:
+    image = subject.inputs[0]
     weights, query = (part.numpy() for part in attention_on_pixels(model, image))
-    shown = _viewable(image, description)
+    shown = _viewable(np.asarray(subject.picture))
     height, width = query.shape
     scale = _TILE / max(height, width)
     pixels = np.ix_(*[(np.arange(max(1, round(side * scale))) / scale).astype(int) for side in query.shape])
@@ -67,8 +66,9 @@ def draw_image_attention(model: ViT, image: Tensor, description: ImageDescriptio
 
 
 @torch.no_grad()
-def draw_text_attention(model: Model, ids: Sequence[int], labels: Sequence[str], title: str, path: Path) -> None:
-    weights = _maps(model, torch.tensor([ids]))[..., : len(ids), : len(ids)].numpy()
+def draw_text_attention(model: Model, subject: Subject, title: str, path: Path) -> None:
+    labels = subject.labels
+    weights = _maps(model, subject.inputs)[..., : len(labels), : len(labels)].numpy()
     blocks, heads, tokens, _ = weights.shape
     options = {"cmap": "inferno", "vmin": 0, "vmax": 1}
     mean = weights.mean((0, 1))
@@ -98,9 +98,8 @@ def _maps(model: Model, inputs: Tensor) -> Tensor:
     return torch.cat([weights for weights in model.attention_maps(inputs) if weights is not None])
 
 
-def _viewable(image: Tensor, description: ImageDescription) -> np.ndarray:
-    """A model's input as (height, width, 3) from 0 to 1. A volume gives its maximum along the depth."""
-    values = image.movedim(0, -1).numpy() * description.std + description.mean
+def _viewable(values: np.ndarray) -> np.ndarray:
+    """A picture as (height, width, 3) from 0 to 1. A volume gives its maximum along the depth."""
     values = values.max(0) if values.ndim == 4 else values
     values = values if values.shape[-1] == 3 else values.mean(-1, keepdims=True).repeat(3, -1)
     low, high = min(0, values.min()), max(1, values.max())

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from translution.atomic import replacing
-from translution.data.description import ImageDescription, load_description
-from translution.data.files import require
 from translution.data.options import Canvas
-from translution.data.pixels import normalised
-from translution.models.storage import load
+from translution.extras import require
+from translution.inference.evaluation import evaluate
 from translution.report.text import markdown_table
-from translution.training.evaluation import evaluate
-from translution.training.folder import read_log, read_run
+from translution.runs.folder import read_log, read_run
+from translution.runs.opening import open_run
 from translution.training.loop import train
 
 HELD_OUT = 0.2
@@ -102,17 +100,15 @@ class Reader:
     """A trained run that reads digits at given places on its canvas."""
 
     def __init__(self, run: Path) -> None:
-        description = load_description(run)
-        assert isinstance(description, ImageDescription)
-        self.description, self.model = description, load(run)
+        self.model, self.kind = open_run(run, device=torch.device("cpu"))
 
     def canvases(self, images: np.ndarray, places: np.ndarray) -> Tensor:
         """`places` is (digits, 2), from 0 for the top or left edge to 1 for the other."""
-        return normalised(list(images[..., None]), self.description, places.clip(max=0.999))
+        return self.kind.collate(list(images[..., None]), places.clip(max=0.999))
 
     @torch.no_grad()
     def read(self, canvases: Tensor) -> np.ndarray:
-        return np.array(self.description.task.outputs, int)[self.model(canvases).argmax(1).numpy()]
+        return np.array(self.kind.task.outputs, int)[self.model(canvases).argmax(1).numpy()]
 
     def accuracy_by_place(self, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """(PLACES, PLACES): the accuracy with all these digits put at each place."""

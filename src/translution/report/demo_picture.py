@@ -66,8 +66,8 @@ def _curves(figure: Any, pair: list[Result]) -> None:
 
 def _maps(figure: Any, pair: list[Result], readers: list[Reader], images: np.ndarray, labels: np.ndarray) -> None:
     panels = figure.subplots(1, 2, sharey=True)
-    description = readers[0].description
-    edge = (description.image_size[0] - description.object_size[0]) / 2 * PLACES / (PLACES - 1)
+    kind = readers[0].kind
+    edge = (kind.image_size[0] - kind.object_size[0]) / 2 * PLACES / (PLACES - 1)
     for axes, result, reader, colour in zip(panels, pair, readers, _COLOURS, strict=True):
         accuracy = 100 * reader.accuracy_by_place(images, labels)
         image = axes.imshow(

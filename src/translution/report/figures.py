@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from translution.atomic import replacing
-from translution.data.files import require
+from translution.extras import require
 
 _STYLE = {
     "text.parse_math": False,  # a $ in a user's text is a dollar sign

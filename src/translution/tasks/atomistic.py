@@ -24,6 +24,9 @@ class Atomistic(Regression):
     def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("force_mae", "force_rmse") * self.with_forces + ("mae", "rmse", "r2", "loss")
 
+    def in_reach(self, targets: np.ndarray) -> bool:
+        return True  # the references decide it, and they can be fitted again
+
     def summary(self, targets: np.ndarray) -> str:
         errors = np.abs(targets).mean(0) * self.target_std
         fitted = [

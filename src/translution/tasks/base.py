@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -32,14 +33,22 @@ class Task(ABC):
         """Summed over the examples, or over a language model's tokens."""
         return cross_entropy(outputs, targets)
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the model's outputs, in order. Tokens have none."""
+        return ()
+
+    def observe(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """(examples, any): what the metrics need of each example's outputs, beyond the loss."""
+        return torch.empty(len(targets), 0)
+
+    def exported(self, outputs: Tensor) -> dict[str, Tensor]:
+        """What an exported model returns, by name."""
+        return {"logits": outputs}
+
 
 class LabelledTask(Task):
     """A task whose examples each come with a label."""
-
-    @property
-    @abstractmethod
-    def outputs(self) -> tuple[str, ...]:
-        """The names of the model's outputs, in order."""
 
     @classmethod
     @abstractmethod
@@ -55,10 +64,6 @@ class LabelledTask(Task):
         """The task and the spread of its targets, for the user."""
 
     @abstractmethod
-    def observe(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """(examples, any): what `metrics` needs of each example's outputs."""
-
-    @abstractmethod
     def metrics(self, observed: Tensor, targets: Tensor) -> Metrics:
         """With a "baseline": the best default metric that a model which ignores its input can reach on `targets`."""
 
@@ -66,9 +71,40 @@ class LabelledTask(Task):
     def predictions(self, outputs: Tensor) -> Tensor:
         """(examples, outputs): probabilities, or values in the labels' units."""
 
-    def strata(self, targets: np.ndarray) -> np.ndarray:
-        """The groups that each give the same share to a validation split."""
-        return np.zeros(len(targets), np.int64)
+    @abstractmethod
+    def answer(self, predictions: Tensor, top: int) -> dict[str, Any]:
+        """One example's predictions as `predict --json` gives them."""
+
+    @abstractmethod
+    def cells(self, answer: dict[str, Any], top: int) -> list[tuple[str, str]]:
+        """The names and values in an answer's line of text."""
+
+    def exported(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"logits": outputs, "probabilities": self.predictions(outputs)}
+
+    def strata(self, labels: Labels) -> np.ndarray:
+        """Each example's group. A validation split leaves some of every group to train on."""
+        return np.zeros(len(labels), np.int64)
+
+    def rescaled(self, labels: Labels) -> Self:
+        """The same task, with any scale taken from these labels."""
+        return self
+
+    def rows_from(self, earlier: Task) -> dict[int, int] | None:
+        """The place among an earlier task's outputs of each that means the same; None if all do, in the same order."""
+        if earlier.name != self.name:
+            return {}
+        places = {name: place for place, name in enumerate(earlier.outputs)}
+        rows = {place: places[name] for place, name in enumerate(self.outputs) if name in places}
+        return None if earlier.outputs == self.outputs else rows
+
+    def covers(self, labels: Labels) -> bool:
+        """Whether a model of this task can go on learning from these labels as it is."""
+        try:
+            self.targets(labels)
+        except ValueError:
+            return False
+        return True
 
     def blendable(self, targets: Tensor) -> Tensor:
         """The targets as rows that MixUp can average."""

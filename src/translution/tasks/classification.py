@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -42,8 +42,8 @@ class Classification(LabelledTask):
         places = labels.places(found, self.classes)
         return np.array([places[label] for label in found], np.int64)[ids]
 
-    def strata(self, targets: np.ndarray) -> np.ndarray:
-        return targets
+    def strata(self, labels: Labels) -> np.ndarray:
+        return self.targets(labels)
 
     def blendable(self, targets: Tensor) -> Tensor:
         return F.one_hot(targets, len(self.classes)).float()
@@ -73,3 +73,11 @@ class Classification(LabelledTask):
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
+
+    def answer(self, predictions: Tensor, top: int) -> dict[str, Any]:
+        order = predictions.argsort(descending=True, stable=True)[:top].tolist()
+        listed = [{"class": self.classes[index], "probability": float(predictions[index])} for index in order]
+        return listed[0] | ({"top": listed} if top > 1 else {})
+
+    def cells(self, answer: dict[str, Any], top: int) -> list[tuple[str, str]]:
+        return [(entry["class"], f"{entry['probability']:.4f}") for entry in answer.get("top", [answer])]

@@ -11,17 +11,15 @@ from typing import Self
 import numpy as np
 
 from translution.checks import some
+from translution.tasks.numbers import read_numbers
 
 MAX_CLASSES = 100_000
 LIST = "[]"  # the separator of labels such as ['toxic', 'spam']
 
 _MISSING = re.compile(r"nan|NaN|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write it
 _ZERO_DECIMALS = re.compile(r"^([+-]?\d+)[.,](?!000$)0+$")  # 1,000 may be a thousand
+_FULL_STOP = re.compile(r"(?<=\w)\.$")
 _LISTED = re.compile(r""""([^"]*)"|'([^']*)'|([^\s,]+)""")
-_NUMERALS = {  # by decimal mark
-    ".": re.compile(r"[+-]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII),
-    ",": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][+-]?\d+)?", re.ASCII),
-}
 
 
 def spelling(label: str) -> str:
@@ -31,12 +29,8 @@ def spelling(label: str) -> str:
 
 
 def label_key(label: str) -> str:
-    """What spellings of one label have in common: `Positive` and `positive`, or `1` and `1.0`."""
-    return spelling(unicodedata.normalize("NFKC", label)).casefold()
-
-
-def is_number(word: str) -> bool:
-    return any(numeral.fullmatch(word.replace("\N{MINUS SIGN}", "-")) for numeral in _NUMERALS.values())
+    """What spellings of one label have in common: `Positive` and `positive.`, or `1` and `1.0`."""
+    return _FULL_STOP.sub("", spelling(unicodedata.normalize("NFKC", label)).casefold())
 
 
 def is_list(word: str) -> bool:
@@ -58,6 +52,8 @@ class Labels:
     values: np.ndarray  # (examples, columns): numbers, or indices into `words`
     words: tuple[str, ...] | None = None
     columns: tuple[str, ...] = ()  # a table's names for them
+    decimal: str | None = "point"  # the mark to assume where the numbers allow both
+    task: str | None = None  # if the form of the files decides it
 
     @classmethod
     def of_cells(cls, name: str, rows: Sequence[Sequence[str]], columns: Sequence[str]) -> Self:
@@ -89,7 +85,10 @@ class Labels:
 
     def numbers(self) -> np.ndarray:
         """(examples, columns) in float64."""
-        values = self.values.astype(np.float64) if self.words is None else self._parsed(self.words)[self.values]
+        if self.words is None:
+            values = self.values.astype(np.float64)
+        else:
+            values = read_numbers(self.name, self.words, self.decimal)[self.values]
         if not (finite := np.isfinite(values)).all():
             example = np.argwhere(~finite)[0, 0]
             raise ValueError(f"{self.name} has the label {values[~finite][0]} for example {example}, expected a number")
@@ -126,7 +125,7 @@ class Labels:
         for label, _ in counts.most_common():
             spellings.setdefault(label_key(label), []).append(label)
         if merged := [" and ".join(map(repr, labels)) for labels in spellings.values() if len(labels) > 1]:
-            notes.append(f"Labels that differ only in letter case count as one: {some(merged)}.")
+            notes.append(f"Labels that differ only in letter case or a full stop count as one: {some(merged)}.")
         if lone := [repr(labels[0]) for labels in spellings.values() if sum(map(counts.__getitem__, labels)) == 1]:
             notes.append(f"Only one row has the label {some(lone)}; check for a slip, or a row of totals.")
         order = sorted(spellings, key=lambda key: (len(key) if key.isdecimal() else np.inf, key))
@@ -142,19 +141,3 @@ class Labels:
                 f"{self.name} has the class {some(unknown)}, which the training data lacks (it has {some(classes, 10)})"
             )
         return places
-
-    def _parsed(self, words: Sequence[str]) -> np.ndarray:
-        words = [word.replace("\N{MINUS SIGN}", "-") for word in words]
-        if other := [repr(word) for word in words if not is_number(word)]:
-            raise ValueError(
-                f"{self.name} has the label {some(other)}, expected a number; mend it, or use --task classification"
-            )
-        marks = [mark for mark, numeral in _NUMERALS.items() if all(map(numeral.fullmatch, words))]
-        commas = [word for word in words if "," in word]
-        if not marks or (commas and len(marks) > 1):
-            raise ValueError(
-                f"{self.name} has the label {commas[0]!r}, whose comma could mark decimals or thousands; write the "
-                "numbers with a decimal point alone, or use --task classification"
-            )
-        plain = str.maketrans("", "", ",") if marks[0] == "." else str.maketrans(",", ".", ".")
-        return np.array([float(word.translate(plain)) for word in words])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -62,6 +62,11 @@ class MultiLabel(LabelledTask):
             row[[places[part] for part in found]] = True
         return flags[ids]
 
+    def strata(self, labels: Labels) -> np.ndarray:
+        """Each example's rarest class."""
+        flags = self.targets(labels)
+        return np.where(flags.any(1), flags[:, flags.sum(0).argsort(kind="stable")].argmax(1), len(self.classes))
+
     def summary(self, targets: np.ndarray) -> str:
         bare = f"; {count:,} examples have none" if (count := int((~targets.any(1)).sum())) else ""
         found = shares(self.classes, targets.mean(0))
@@ -86,3 +91,12 @@ class MultiLabel(LabelledTask):
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
+
+    def answer(self, predictions: Tensor, top: int) -> dict[str, Any]:
+        chances = dict(zip(self.classes, predictions.tolist(), strict=True))
+        present = sorted((name for name in chances if chances[name] > 0.5), key=lambda name: -chances[name])
+        return {"classes": present, "probabilities": chances}
+
+    def cells(self, answer: dict[str, Any], top: int) -> list[tuple[str, str]]:
+        ranked = sorted(answer["probabilities"].items(), key=lambda item: -item[1])
+        return [(name, f"{chance:.4f}") for name, chance in ranked[: max(len(answer["classes"]), top * (top > 1))]]

@@ -1,8 +1,8 @@
 """One number or several for each example. The model learns them standardised."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from translution.checks import some
-from translution.tasks.base import LabelledTask, Metrics
+from translution.tasks.base import LabelledTask, Metrics, Task
 from translution.tasks.labels import Labels
 from translution.tasks.metrics import for_each
+
+MAX_TARGET = 1e300
+_FAR = 100  # deviations
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,43 @@ class Regression(LabelledTask):
     @classmethod
     def of(cls, labels: Labels, notes: list[str]) -> Self:
         values = labels.numbers()
-        varies = np.ptp(values, axis=0) > 0
-        if not varies.any():
+        if (values == values[0]).all():
             raise ValueError(f"every label in {labels.name} is {values[0, 0]:g}, so there is nothing to learn")
         names = labels.column_names if labels.columns or labels.width > 1 else ("target",)
-        return cls(names, tuple(values.mean(0).tolist()), tuple(np.where(varies, values.std(0), 1).tolist()))
+        return cls(names, (0.0,) * len(names), (1.0,) * len(names)).rescaled(labels)
+
+    def rescaled(self, labels: Labels) -> Self:
+        mean, std = moments(self.values(labels))
+        return replace(
+            self, target_mean=tuple(mean.tolist()), target_std=tuple(np.where(std, std, self.target_std).tolist())
+        )
+
+    def rows_from(self, earlier: Task) -> dict[int, int] | None:
+        same = all(getattr(earlier, name, None) == getattr(self, name) for name in ("outputs", "target_std"))
+        return None if same else {}
+
+    def covers(self, labels: Labels) -> bool:
+        named = sorted(labels.columns or self.target_names) == sorted(self.target_names)
+        return named and super().covers(labels) and self.in_reach(self.targets(labels))
+
+    def in_reach(self, targets: np.ndarray) -> bool:
+        """Whether a model could learn these standardised targets. Far off, they are of another quantity or unit."""
+        return bool(np.median(np.abs(targets), 0).max() < _FAR)
 
     def targets(self, labels: Labels) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return ((self.values(labels) - self.target_mean) / self.target_std).astype(np.float32)
+
+    def values(self, labels: Labels) -> np.ndarray:
+        """In the labels' own units, and the order of the targets."""
         if labels.width != len(self.target_names):
             raise ValueError(f"{labels.name} has {labels.width} labels per example, expected {len(self.target_names)}")
         values = labels.numbers()
         if sorted(labels.columns) == sorted(self.target_names):
             values = values[:, [labels.columns.index(name) for name in self.target_names]]
-        return ((values - self.target_mean) / self.target_std).astype(np.float32)
+        if np.abs(values).max() > MAX_TARGET:
+            raise ValueError(f"{labels.name} has the label {np.abs(values).max():g}, past the limit of {MAX_TARGET:g}")
+        return values
 
     def summary(self, targets: np.ndarray) -> str:
         ends = self.predictions(torch.from_numpy(np.stack([targets.min(0), targets.max(0)]))).T.tolist()
@@ -64,7 +91,8 @@ class Regression(LabelledTask):
         return outputs
 
     def metrics(self, observed: Tensor, targets: Tensor) -> Metrics:
-        std = torch.tensor(self.target_std, dtype=torch.float64)
+        unit = 2.0 ** math.frexp(max(self.target_std))[1]  # so that no square overflows
+        std = torch.tensor(self.target_std, dtype=torch.float64) / unit
         errors, spread = (observed.double() - targets) * std, (targets - targets.double().mean(0)) * std
         mae, mse, variance = errors.abs().mean(0), errors.square().mean(0), spread.square().mean(0)
         r2 = (1 - mse / variance).where(targets.amax(0) > targets.amin(0), math.nan)
@@ -72,11 +100,11 @@ class Regression(LabelledTask):
         def figures(part: slice) -> Metrics:
             explained = float(r2[part].nanmean())
             return {
-                "mae": float(mae[part].mean()),
-                "rmse": float(mse[part].mean().sqrt()),
+                "mae": unit * float(mae[part].mean()),
+                "rmse": unit * float(mse[part].mean().sqrt()),
                 "r2": None if math.isnan(explained) else explained,
-                "baseline": float(variance[part].mean().sqrt()),
-                "baseline_mae": float(spread[:, part].abs().mean()),
+                "baseline": unit * float(variance[part].mean().sqrt()),
+                "baseline_mae": unit * float(spread[:, part].abs().mean()),
             }
 
         metrics = figures(slice(None))
@@ -88,7 +116,28 @@ class Regression(LabelledTask):
         mean, std = torch.tensor([self.target_mean, self.target_std], dtype=torch.float64)
         return outputs.double() * std + mean
 
+    def exported(self, outputs: Tensor) -> dict[str, Tensor]:
+        """In float32, which every runtime has, unless that would lose what the model tells apart."""
+        scales = zip(self.target_mean, self.target_std, strict=True)
+        if all(abs(mean) < 1e3 * std and 1e-30 < std < 1e30 for mean, std in scales):
+            return {"values": outputs * torch.tensor(self.target_std) + torch.tensor(self.target_mean)}
+        return {"values": self.predictions(outputs)}
+
+    def answer(self, predictions: Tensor, top: int) -> dict[str, Any]:
+        values = dict(zip(self.target_names, predictions.tolist(), strict=True))
+        return ({"value": predictions.item()} if len(values) == 1 else {}) | {"values": values}
+
+    def cells(self, answer: dict[str, Any], top: int) -> list[tuple[str, str]]:
+        pairs = zip(answer["values"].items(), self.target_std, strict=True)
+        return [(name, _shown(value, std)) for (name, value), std in pairs]
+
+
+def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and deviation, which is 0 for a constant one. No size of number overflows or vanishes."""
+    unit = np.ldexp(1.0, np.frexp(np.abs(values).max(0))[1])
+    return (values / unit).mean(0) * unit, (values / unit).std(0) * unit * (values != values[0]).any(0)
+
 
 def _shown(value: float, std: float) -> str:
     """To the digits that float32 keeps of a standardised target."""
-    return f"{round(value, 4 - math.floor(math.log10(std))) + 0:.12g}"
+    return f"{round(value, 4 - math.floor(math.log10(std))) + 0:.15g}"

@@ -1,1 +1,1 @@
-"""One training loop for every task, its run folder, and evaluation. `options` and `presets` do not import torch."""
+"""One training loop for every task. `options` and `presets` do not import torch."""

@@ -6,112 +6,79 @@ from typing import Any
 
 import torch
 
-from translution.data.description import (
-    DESCRIPTION_FILE,
-    TOKENIZER_FILE,
-    Description,
-    ImageDescription,
-    PointDescription,
-    TextDescription,
-    TokenDescription,
-    load_description,
-)
-from translution.data.tokenizers import HuggingFace
+from translution.data.pipeline import Fitted
 from translution.layers.registry import describe_mixers, resolve_mixers
 from translution.layers.spec import format_value
 from translution.models.base import Model
-from translution.models.config import ModelConfig, PointConfig, ViTConfig
+from translution.models.build import build_empty
+from translution.models.config import ModelConfig
 from translution.models.names import MODELS, family_of
 from translution.models.resize import resize
 from translution.models.storage import load, load_config
+from translution.runs.data import DATA, load_fitted, load_kind
 from translution.training.options import Architecture
-from translution.training.parallel import fill
+from translution.training.parallel import fill, unshard
 
-_FIXED = (
-    ("channels", "--channels"),
-    ("vocab", "--tokenizer"),
-    *((key, f"--{key}") for key in ("cutoff", "symmetry", "axes")),
-)
+_FIXED = {"channels": "--channels", "vocab": "--tokenizer"} | {
+    key: f"--{key}" for key in ("cutoff", "symmetry", "axes")
+}
 
 
-def input_options(init: str) -> dict[str, Any]:
-    """The data options under which the saved model's inputs keep their shape and meaning."""
-    config, saved = load_config(init), _saved_description(init)
-    if isinstance(config, ViTConfig):
-        return {"image_size": config.image_size, "channels": config.channels}
-    if isinstance(config, PointConfig):
-        axes = {} if getattr(saved, "elements", True) else {"axes": config.axes}
-        return {"cutoff": config.cutoff, "symmetry": config.symmetry, **axes}
-    options: dict[str, Any] = {"context": config.grid[0]}
-    if isinstance(saved, TokenDescription):
-        stored = isinstance(saved.tokenizer, HuggingFace)
-        options["tokenizer"] = str(Path(init, TOKENIZER_FILE)) if stored else saved.tokenizer.name
-    return options
+def starting_point(init: str) -> tuple[dict[str, Any], Fitted | None]:
+    """The saved model's config by name, and what it remembers of its data if it is a run."""
+    config, folder = load_config(init), Path(init).expanduser()
+    known = vars(config) | {"family": config.family, "fixed_size": not _can_grow(config)}
+    return known, load_fitted(folder) if (folder / DATA).exists() else None
 
 
-def adapt_config(architecture: Architecture, description: Description) -> tuple[ModelConfig, list[str]]:
+def adapt_config(architecture: Architecture, kind: Any) -> tuple[ModelConfig, list[str]]:
     """The saved model's config with this data's sizes, and notes on what will change."""
-    init = str(architecture.init)
-    old, saved = load_config(init), _saved_description(init)
+    old, sizes = load_config(init := str(architecture.init)), kind.model_options()
     _refuse_conflicts(architecture, old)
-    sizes = description.model_options()
-    if isinstance(old, ViTConfig) and len(old.image_size) != len(sizes["image_size"]):
-        raise ValueError(
-            f"{init} reads inputs of {len(old.image_size)} axes, but the data has {len(sizes['image_size'])}"
-        )
-    if (
-        isinstance(description, PointDescription)
-        and getattr(saved or description, "elements", ()) != description.elements
-    ):
-        raise ValueError(f"{init} was trained on other elements; --init needs the same ones")
-    for name, flag in _FIXED:
+    if len(sizes.get("image_size", old.grid)) != len(old.grid):
+        raise ValueError(f"{init} reads inputs of {len(old.grid)} axes, but the data has {len(sizes['image_size'])}")
+    for name, flag in _FIXED.items():
         if name in sizes and sizes[name] != getattr(old, name):
             raise ValueError(f"{init} has {name} {getattr(old, name)}, but the data has {sizes[name]}; check {flag}")
-    if getattr(saved or description, "tokenizer", None) != getattr(description, "tokenizer", None):
-        raise ValueError(f"{init} was trained with another tokenizer; leave --tokenizer out to use its own")
     config = replace(old, dropout=architecture.dropout, **sizes)
     notes = [f"Starting from the weights in {init}."]
     if config.grid != old.grid:
         notes.append(f"Resizing them from {format_value(old.grid)} to {format_value(config.grid)} tokens.")
-    if _other_classes(old, saved, description):
-        reason = "The task or the classes differ" if getattr(old, "classes", None) else "They have no classes"
-        notes.append(f"{reason}, so the head starts afresh.")
-    if isinstance(saved, ImageDescription) and saved.canvas and not getattr(description, "canvas", None):
-        notes.append(f"They were trained with --canvas {saved.canvas}; without it the images fill the whole input.")
+    if (rows := _head_rows(init, old, kind)) is not None:
+        kept = f", but for the {len(rows):,} classes that it had" * bool(rows)
+        notes.append(f"The task, the classes or the targets differ, so the head starts afresh{kept}.")
     return config, notes
 
 
-def copy_weights(model: Model, init: str, description: Description) -> None:
+def copy_weights(model: Model, init: str, kind: Any) -> None:
     """Fills a model built from `adapt_config`, sharded or not."""
     source = load(init, device="cpu", dtype=torch.float32)
-    new_head = _other_classes(source.config, _saved_description(init), description)
-    if source.config.grid != model.config.grid:
-        source = resize_for(source, description)
-    weights = source.state_dict()
+    rows = _head_rows(init, source.config, kind)
+    weights = (source if source.config.grid == model.config.grid else resize(source, **kind.resizing())).state_dict()
     for name, parameter in model.named_parameters():
-        if name in weights and not (new_head and name.startswith("head.")):
-            fill(parameter, weights[name])
+        if rows is None or not name.startswith("head."):
+            if name in weights:
+                fill(parameter, weights[name])
+        elif rows:
+            head = unshard(parameter.detach()).cpu()
+            head[[*rows]] = weights[name][[*rows.values()]]
+            fill(parameter, head)
 
 
-def resize_for(model: Model, description: Any) -> Any:
-    """A copy for the description's size. On a canvas or in a sequence things keep their scale: tables are extended."""
-    if isinstance(description, TokenDescription):
-        return resize(model, context=description.context)
-    stretched = isinstance(description, ImageDescription) and not description.canvas
-    return resize(model, image_size=description.image_size, mode="interpolate" if stretched else "extend")
+def _head_rows(init: str, config: ModelConfig, kind: Any) -> dict[int, int] | None:
+    """The saved head's row for each class that has one; or None if the whole head serves as it is."""
+    task, folder = kind.task, Path(init).expanduser()
+    if not task.outputs or not (folder / DATA).exists():
+        return None if not task.outputs or getattr(config, "classes", None) == len(task.outputs) else {}
+    return task.rows_from(load_kind(folder).task)
 
 
-def _saved_description(init: str) -> Description | None:
-    folder = Path(init).expanduser()
-    return load_description(folder) if (folder / DESCRIPTION_FILE).exists() else None
-
-
-def _other_classes(config: ModelConfig, saved: Description | None, description: Description) -> bool:
-    if isinstance(description, TextDescription):
+def _can_grow(config: ModelConfig) -> bool:
+    """Whether a model of text can be resized for a longer context."""
+    try:
+        return bool(resize(build_empty(config), context=config.grid[0] + 1))
+    except ValueError:
         return False
-    if saved is None or isinstance(saved, TextDescription):
-        return getattr(config, "classes", None) != len(description.task.outputs)
-    return (saved.task.name, saved.task.outputs) != (description.task.name, description.task.outputs)
 
 
 def _refuse_conflicts(architecture: Architecture, config: ModelConfig) -> None:

@@ -15,30 +15,33 @@ import torch
 from tqdm import tqdm
 
 from translution import __version__
-from translution.data.loading import Data
+from translution.data.pipeline import Data
 from translution.models.base import Model
 from translution.models.build import build_empty
 from translution.report.text import printable
+from translution.runs import folder
 from translution.tasks.metrics import badness
-from translution.training import finetune, folder
-from translution.training.best import keep_if_best
-from translution.training.checkpoint import Position, load_checkpoint, save_checkpoint
-from translution.training.claim import claim, data_version, earlier_result, refuse_taken
-from translution.training.evaluation import score
+from translution.training import finetune
 from translution.training.memory import check_fits
 from translution.training.options import Execution, TrainOptions
-from translution.training.parallel import materialise, replicate, save_weights
+from translution.training.parallel import gather, materialise, replicate
 from translution.training.presets import from_keywords
 from translution.training.progress import Progress, tensorboard_writer
+from translution.training.saving.best import keep_if_best, read_best, save_answering
+from translution.training.saving.checkpoint import Position, load_checkpoint, save_checkpoint
+from translution.training.saving.claim import begun_with, claim, earlier_result, refuse_taken
+from translution.training.scoring import score
 from translution.training.setup import RunSetup, make_setup
 from translution.training.signals import Interrupted, StopRequest
 from translution.training.step import compute_gradient, make_optimizer, rate, seed_dropout, update
-from translution.training.summary import best_so_far, understood
+from translution.training.summary import understood, which_weights
 from translution.training.world import World, join
 
 
 def train(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-    """Trains a model on `data`, leaves the run in the folder `out`, and returns its last validation metrics.
+    """Trains a model on `data`, leaves the run in the folder `out`, and returns its validation metrics.
+
+    The run answers with the weights that validated best, and the metrics are theirs. `out/last` has the last weights.
 
     The keywords are the flags of `translution train`. It reseeds PyTorch's global generator.
 
@@ -66,7 +69,7 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
                 with folder.locked(out):
                     folder.finish_replacing(out)
         refuse_taken(out, options)
-        setup = make_setup(data, options, data_version(out, execution))
+        setup = make_setup(data, options, begun_with(out, execution))
         model = build_empty(setup.config, backend=execution.backend)
         record = _new_record(setup, model)
         if result := earlier_result(out, record, execution):
@@ -81,12 +84,12 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
         materialise(model, execution, world, seed=options.recipe.seed)
         optimizer = make_optimizer(model, options.recipe, world.device)
         if options.architecture.init is not None and not resuming:
-            finetune.copy_weights(model, options.architecture.init, setup.data.description)
+            finetune.copy_weights(model, options.architecture.init, setup.data.kind)
         # Only now is the folder touched, so that a refusal above leaves it as it was.
         with world.together():
             if world.first:
                 stack.enter_context(folder.locked(out))
-                claim(out, work, options, record, setup.data.description)
+                claim(out, work, options, record, setup.data)
                 stack.callback(shutil.rmtree, out / folder.NEXT, ignore_errors=True)
         at = load_checkpoint(model, optimizer, out) if resuming else Position()
         _say([f"resuming after step {at.step:,}"] * resuming, execution, world)
@@ -96,10 +99,9 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
             Progress(work if world.first else None, execution, start=at.step, steps=setup.steps)
         )
         training = _Training(setup, model, optimizer, world, at, out, work, progress, stop, saved=at.step)
-        metrics = training.run()
-        training.finish(record, metrics)
+        metrics = training.finish(record, training.run())
         early = [f"stopped early after step {at.step:,}: no better {setup.metric} in {at.patience.waited} validations"]
-        _say(early * (at.step < setup.steps) + best_so_far(out), execution, world)
+        _say(early * (at.step < setup.steps) + which_weights(out, at.step), execution, world)
         if stop:
             raise Interrupted(f"stopped after the last step; the finished run is in {out}", stop.number)
         return metrics
@@ -121,7 +123,7 @@ class _Training:
     def run(self) -> dict[str, Any]:
         """Takes the remaining steps. Returns the last validation metrics."""
         setup, world, at = self.setup, self.world, self.at
-        recipe, execution, task = setup.options.recipe, setup.options.execution, setup.data.description.task
+        recipe, execution = setup.options.recipe, setup.options.execution
         module = replicate(self.model.train(), execution, world)
         rows, pin = world.share(setup.batch_size), world.device.type == "cuda"
         stream: Any = setup.batches.stream(at.step, setup.steps, rows=rows, workers=execution.workers, pin_memory=pin)
@@ -142,7 +144,7 @@ class _Training:
                         world,
                         pieces=execution.accumulate,
                         precision=recipe.precision,
-                        summed_loss=task.loss,
+                        kind=setup.data.kind,
                     )
 
                 # Weights are saved between their gradient and their update, when they are known to give a finite loss.
@@ -158,18 +160,23 @@ class _Training:
                 at.step += 1
                 self.progress.trained(at.step, loss=loss, lr=lr, grad_norm=norm, seconds=at.clock.seconds)
 
-    def finish(self, record: dict[str, Any], metrics: dict[str, Any]) -> None:
+    def finish(self, record: dict[str, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+        """From the last validation metrics to those of the best weights."""
         first, at = self.world.first, self.at
         with self.world.together():
             if first:  # weights without a checkpoint or a result are then known to be the last ones
                 folder.write_run(self.work, record | {"finishing": True})
-        save_weights(self.model, self.work, self.world)
+        if (best := read_best(self.work)) and best["step"] != at.step:
+            metrics = best["val"]
+        weights = gather(dict(self.model.named_parameters()), self.world)
         with self.world.together():
             if first:
+                save_answering(self.model.config, weights, self.work)
                 early = {"stopped_at": at.step} if at.step < self.setup.steps else {}
                 folder.write_run(self.work, record | at.clock.totals() | early | {"result": metrics})
                 (self.work / folder.CHECKPOINT).unlink(missing_ok=True)
         self._move_in()
+        return metrics
 
     def _validate(self) -> dict[str, Any]:
         setup, at = self.setup, self.at
@@ -177,7 +184,7 @@ class _Training:
         self._require_finite("validation loss", metrics["loss"])
         self.progress.validated(at.step, metrics, seconds=at.clock.seconds)
         at.patience.observe(at.step, badness(metrics, setup.metric))
-        keep_if_best(self.model, setup.data.description, self.work, self.world, at.patience, setup.metric, metrics)
+        keep_if_best(self.model, self.work, self.world, at.step, setup.metric, metrics)
         return metrics
 
     def _checkpoint(self) -> None:
@@ -246,7 +253,6 @@ def micro_batch_size(setup: RunSetup, world: World) -> int:
 def _new_record(setup: RunSetup, model: Model) -> dict[str, Any]:
     return {
         **setup.identity(),
-        "data_version": setup.data.description.version,
         "steps": setup.steps,
         "parameters": model.count_parameters(),
         "versions": {"translution": __version__, "torch": str(torch.__version__)},

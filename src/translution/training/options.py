@@ -40,8 +40,8 @@ class Architecture:
     patch_size: tuple[int, ...] | None = None
     """Pixels or steps a patch, such as 12 or 4x2. Unset: what gives about 64 patches."""
     stem: str | None = None
-    """patch (the paper's, and the default for images), linear (keeps each patch's brightness, and is the default for
-    sequences), polyphase (follows shifts) or polyphase-conv (the same, with two convolutions)."""
+    """linear (the default), patch (the paper's, whose norm erases each patch's brightness),
+    polyphase (follows shifts) or polyphase-conv (the same, with two convolutions)."""
     positions: str | None = None
     """Learned absolute positions: auto (the default: if a mixer asks for them), learned or none."""
     norm: str | None = None
@@ -52,7 +52,7 @@ class Architecture:
     dropout: float = 0.0
     """Dropout in the mixers and MLPs."""
     init: str | None = None
-    """Start from the weights in this run or saved model, resized if the image size or context differs."""
+    """Start from the weights in this run or saved model. A run's scales, classes, columns and cut are kept."""
 
     def __post_init__(self) -> None:
         if self.patch_size is not None:
@@ -92,8 +92,9 @@ class Recipe:
     seed: int = 0
     """Decides the first weights, the batches, augmentation and dropout."""
     metric: str | None = None
-    """The validation metric that chooses RUN/best, by its name in `evaluate --json`. Under `compare` it also
-    chooses learning rates, and ranks. Unset: accuracy, micro_f1, rmse, force_mae or perplexity, by the task."""
+    """The validation metric that chooses the weights that the run answers with, by its name in `evaluate --json`.
+    Under `compare` it also chooses learning rates, and ranks. Unset: accuracy, micro_f1, rmse, force_mae or
+    perplexity, by the task."""
     patience: int | None = None
     """Stop after this many validations in a row that do not improve --metric. Unset: never."""
 
@@ -103,7 +104,7 @@ class Recipe:
             if (getattr(self, name) or 0) > most:
                 raise ValueError(f"{name} must be at most {most:,}, got {getattr(self, name)}")
         for name in ("lr", "warmup", "weight_decay", "clip", *(["epochs"] if self.epochs is not None else [])):
-            value, positive = getattr(self, name), name in ("lr", "epochs")
+            value, positive = getattr(self, name), name == "epochs"
             if isinstance(value, bool) or not isinstance(value, Real):
                 raise TypeError(f"{name} must be a number, got {value!r}")
             if not 0 <= float(value) < math.inf or (positive and value == 0):

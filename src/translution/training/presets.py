@@ -1,4 +1,4 @@
-"""Defaults that a preset or a saved model brings. Options that are given override them."""
+"""Defaults that a preset brings. Options that are given override them."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,8 +7,9 @@ from translution.checks import one_of
 from translution.training.options import TrainOptions
 
 _PAPER = {"lr": 3e-4, "weight_decay": 0.05, "warmup": 0.0, "epochs": 300, "log_every": 50}
-_IMAGES = {**_PAPER, "model": "vit-a", "batch_size": 256, "clip": 0.0}
+_IMAGES = {**_PAPER, "model": "vit-a", "batch_size": 256, "clip": 0.0, "stem": "patch"}
 _AUGMENTED = {"crop": True, "flip": True, "rand_augment": True, "mixup": 0.8, "cutmix": 1.0}
+_OF_THE_MODEL = ("model", "patch_size", "stem", "image_size", "channels", "context", "tokenizer")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "mnist": {**_IMAGES, "canvas": "dynamic", "image_size": (84,), "patch_size": (12,)},
@@ -33,15 +34,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def inherited(given: TrainOptions) -> dict[str, Any]:
-    """The defaults that `given`'s preset and starting model bring."""
+    """The defaults that `given`'s preset brings. The model of --init decides its own shape and that of its input."""
     values = {} if given.preset is None else dict(PRESETS[one_of("preset", given.preset, PRESETS)])
     if given.recipe.steps is not None:
         values.pop("epochs", None)
     if given.architecture.init is not None:
-        from translution.training.finetune import input_options
-
-        values = {name: value for name, value in values.items() if name not in ("model", "patch_size")}
-        values |= input_options(given.architecture.init)
+        values = {name: value for name, value in values.items() if name not in _OF_THE_MODEL}
     return values
 
 

@@ -13,8 +13,8 @@ from tqdm import tqdm
 from translution.atomic import writing
 from translution.checks import some
 from translution.report.text import printable
+from translution.runs.folder import LOG, TENSORBOARD, rewind_log
 from translution.tasks.metrics import brief, describe
-from translution.training.folder import LOG, TENSORBOARD, rewind_log
 from translution.training.options import Execution
 
 LINE_SECONDS = 30

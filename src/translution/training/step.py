@@ -2,15 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from translution.data.kind import Kind
 from translution.models.base import Model
 from translution.tasks.base import IGNORED, cross_entropy
-from translution.training.feeding import logits_and_targets
 from translution.training.muon import Muon, hidden_matrices
 from translution.training.options import Recipe
 from translution.training.parallel import deferred_sync, unshard
@@ -60,18 +59,19 @@ def compute_gradient(
     *,
     pieces: int = 1,
     precision: str = "float32",
-    summed_loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy,
+    kind: Kind | None = None,
 ) -> Gradient:
     """Leaves on the parameters the gradient of the mean loss over all targets of all processes.
 
     Each piece's summed loss is divided by that one count, so pieces and processes with unequal counts weigh right.
+    The `kind` of data feeds the model and has the loss; without one, that is the cross-entropy of `module(inputs)`.
     """
     count = max(1.0, world.sum(count_targets(targets))[0])
     total = torch.zeros((), device=world.device)
     for index, (x, y) in enumerate(zip(inputs.tensor_split(pieces), targets.tensor_split(pieces), strict=True)):
         with deferred_sync(module, index < pieces - 1):
             with world.autocast(precision):
-                loss = summed_loss(*logits_and_targets(module, x, y, world))
+                loss = kind.loss(module, x, y, world.device) if kind else cross_entropy(module(x), y)
             (loss * (world.size / count)).backward()  # DDP and FSDP2 average over the processes
         total += loss.detach()
     gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]

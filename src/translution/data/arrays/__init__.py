@@ -1,0 +1,1 @@
+"""NumPy and IDX files, and the kinds of data that only they hold: sequences and point clouds."""

@@ -1,0 +1,72 @@
+"""The characters of a text file or a table, plain or gzipped."""
+
+import gzip
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import chardet
+
+from translution.data.files import Reading, ending
+
+_PIECE = 2**15  # characters
+_READ = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_DOUBTED = ("cp1251", "cp932", "gb18030", "cp949")  # told from those, but not reliably from each other
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_MIXED = re.compile("[\0\udc80-\udcff]|â€|Ã[\xa0-\xbf]")  # or UTF-8, as Windows-1252 shows it
+# The last place where tokenizers start a new token anyway: before a lone space or line break.
+_LAST_GAP = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
+
+
+def inner_ending(name: str | Path) -> str:
+    return ending(str(name).lower().removesuffix(".gz"))
+
+
+def as_read(text: str) -> str:
+    """A typed text as it would be read from a file. Half of a surrogate pair becomes `?`."""
+    return unicodedata.normalize("NFC", text.encode(errors="replace").decode().lstrip("\ufeff").replace("\r\n", "\n"))
+
+
+def pieces(path: Path, reading: Reading) -> Iterator[str]:
+    """A file's text without its BOM, with \\n for every line ending and composed accents, cut between words."""
+    opener: Any = gzip.open if ending(path) == ".gz" else open
+    rest, line, blank = "", 1, True
+    try:
+        with opener(path, "rb") as file:
+            encoding = reading.options.encoding or _encoding(path, file, reading)
+        faults = _MIXED if encoding == "cp1252" and not reading.options.encoding else _NOT_TEXT
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            while block := file.read(_PIECE):
+                if fault := faults.search(block):
+                    line += block.count("\n", 0, fault.start())
+                    held = f"the byte 0x{ord(fault[0]) & 0xFF:02x}" if len(fault[0]) == 1 else "UTF-8, unlike others"
+                    raise UnicodeError(f"line {line} holds {held}")
+                text = unicodedata.normalize("NFC", rest + (block.lstrip("\ufeff") if blank else block))
+                line, blank = line + block.count("\n"), blank and not text.strip()
+                cut = gap.end() if (gap := _LAST_GAP.match(text)) else -1  # the last letter waits for its accent
+                yield text[:cut]
+                rest = text[cut:]
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not {encoding} text: {error}; save it as UTF-8, or give its --encoding") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+    if blank:
+        raise ValueError(f"{path} is empty")
+    yield rest
+
+
+def _encoding(path: Path, file: Any, reading: Reading) -> str:
+    sample = next((block + file.read(64) for block in iter(lambda: file.read(2**16), b"") if not block.isascii()), b"")
+    found = chardet.detect(sample, include_encodings=_READ + _DOUBTED, compat_names=False)["encoding"] or "utf-8"
+    if not found.startswith("utf") and (
+        usual := reading.settled.get("encoding") or getattr(reading.settled.get("table"), "encoding", None)
+    ):
+        return usual
+    if found in _DOUBTED:
+        raise ValueError(f"{path} is neither UTF-8 nor Windows-1252; give its --encoding, which may be {found}")
+    if found == "cp1252":
+        reading.notes.append(f"Reading {path} as Windows-1252; --encoding names another.")
+    return found

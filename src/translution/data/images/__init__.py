@@ -1,0 +1,1 @@
+"""Images and volumes, from picture files, tables that name them, and arrays."""

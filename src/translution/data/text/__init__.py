@@ -1,0 +1,1 @@
+"""Running text and token files, for a language model or for filling in masked spans."""

@@ -1,0 +1,243 @@
+"""Text to ids and back: as bytes, through a Hugging Face tokenizer, or as the ids themselves."""
+
+import codecs
+import hashlib
+import io
+import pickle
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from translution.data.files import Reading, ending
+from translution.extras import require
+
+GPT2 = "openai-community/gpt2"
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_MAX_META_BYTES = 2**24
+_PIECES_AT_ONCE = 16
+_WINDOW, _MARGIN = 2**15, 2**10  # characters
+
+
+class Tokenizer(ABC):
+    name: str  # tells tokenizers apart, in the cache and in a run
+    vocab: int
+    unit = "token"
+    end: int | None = None  # the id that ends a document
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The narrowest type that holds every id."""
+        return np.min_scalar_type(self.vocab - 1).newbyteorder("<")
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
+        """The ids of consecutive pieces of a corpus, joined."""
+        return np.array(self.encode("".join(pieces)), self.dtype)
+
+    def encode_apart(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+        """The ids of a text that comes in pieces, each of them encoded on its own."""
+        while batch := list(islice(pieces, _PIECES_AT_ONCE)):
+            yield self.encode_pieces(batch)
+
+    def encode_whole(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+        """The ids that the pieces would have as one text."""
+        return self.encode_apart(pieces)
+
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self.encode_pieces([text]) for text in texts]
+
+    @abstractmethod
+    def stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
+        """Yields the text that `ids` add to the prompt `after`, as soon as its characters are whole."""
+
+
+class Bytes(Tokenizer):
+    name, vocab, unit = "bytes", 256, "byte"
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode(errors="surrogateescape"))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(list(ids)).decode(errors="replace")
+
+    def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
+        return np.frombuffer("".join(pieces).encode(), np.uint8)
+
+    def stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
+        return codecs.iterdecode((bytes([token]) for token in ids), "utf-8", errors="replace")
+
+
+class Ids(Tokenizer):
+    """For token files whose tokenizer is not at hand. Its text is the ids, separated by spaces."""
+
+    def __init__(self, name: str) -> None:
+        size = name.removeprefix("ids:")
+        if not size.isdecimal() or not 2 <= int(size) <= 2**32:
+            raise ValueError(f"expected a vocabulary size after 'ids:', such as ids:50257, got {name!r}")
+        self.name, self.vocab = f"ids:{int(size)}", int(size)
+
+    def encode(self, text: str) -> list[int]:
+        for word in text.split():
+            if not word.isdecimal() or int(word) >= self.vocab:
+                raise ValueError(f"the tokenizer {self.name} reads ids from 0 to {self.vocab - 1}, got {word[:20]!r}")
+        return [int(word) for word in text.split()]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(map(str, ids))
+
+    def stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
+        return (" " * bool(place or after) + str(token) for place, token in enumerate(ids))
+
+
+class HuggingFace(Tokenizer):
+    def __init__(self, definition: bytes, origin: object) -> None:
+        """Takes the contents of a tokenizer.json, and where they came from for messages."""
+        library = require("tokenizers", "text")
+        try:
+            self._inner = library.Tokenizer.from_str(definition.decode("utf-8-sig"))
+        except Exception as error:  # the library raises plain Exception
+            raise ValueError(f"{origin} is not a Hugging Face tokenizer.json: {error}") from error
+        # Saved settings for fixed-length inputs would silently cut or pad the corpus.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        ids = self._inner.get_vocab()
+        if len(ids) < 2:
+            raise ValueError(f"{origin} has a vocabulary of {len(ids)}; train the tokenizer first")
+        self.definition = definition
+        self.name = f"huggingface:{hashlib.sha256(definition).hexdigest()[:16]}"
+        self.vocab = max(ids.values()) + 1
+        self.end = next((ids[token] for token in _END_TOKENS if token in ids), None)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_pieces([text]).tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(list(ids), skip_special_tokens=False)
+
+    def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
+        return np.concatenate(self.encode_each(pieces))
+
+    def stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
+        start, waiting = require("tokenizers.decoders", "text").DecodeStream, list[int]()
+        stream = start(list(after), skip_special_tokens=False)
+        for token in ids:
+            waiting.append(token)
+            try:
+                text = stream.step(self._inner, token)
+            except Exception:  # a byte that belongs to no character has changed those before it
+                stream, text = start(skip_special_tokens=False), self.decode(waiting)
+            if text is not None:
+                yield text
+                waiting.clear()
+        yield from [self.decode(waiting)] * bool(waiting)
+
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.array(text.ids, self.dtype) for text in _encoded(self._inner.encode_batch_fast, texts)]
+
+    def encode_whole(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+        """Encodes overlapping windows, and keeps of each the tokens that begin between its margins.
+
+        A tokenizer treats the ends of its input specially, as by prepending a space. The margins take that.
+        """
+        windows, anchor, expected = _windows(pieces), 0, None
+        while batch := list(islice(windows, _PIECES_AT_ONCE)):
+            encodings = _encoded(self._inner.encode_batch, [text for text, _, _ in batch])
+            for (text, begin, end), encoding in zip(batch, encodings, strict=True):
+                starts = [start for start, _ in encoding.offsets]
+                if expected is not None and expected not in starts:
+                    # In a long run, such as of digits, tokens depend on where it is entered: enter at a token's start.
+                    (encoding,) = _encoded(self._inner.encode_batch, [text[anchor:]])
+                    starts = [anchor + start for start, _ in encoding.offsets]
+                first, last = bisect_left(starts, begin), bisect_left(starts, end)
+                yield np.array(encoding.ids[first:last], self.dtype)
+                origin = end - _MARGIN  # of the next window
+                expected = starts[last] - origin if last < len(starts) else None
+                anchor = 0 if expected is None else starts[bisect_left(starts, origin)] - origin
+
+
+def _encoded(encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
+    try:
+        return encode(list(texts), add_special_tokens=False)
+    except Exception as error:
+        raise ValueError(f"the text holds something that the tokenizer cannot encode: {error}") from error
+
+
+def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
+    """Texts that overlap by two margins, and where each one's own part begins and ends."""
+    text, begin = "", 0
+    for piece in pieces:
+        text += piece
+        while len(text) > (end := begin + _WINDOW) + _MARGIN:
+            yield text[: end + _MARGIN], begin, end
+            text, begin = text[end - _MARGIN :], _MARGIN
+    yield text, begin, len(text) + 1
+
+
+def tokenizer_in(reading: Reading) -> Tokenizer | None:
+    """The run's, or else the one that `--tokenizer` names."""
+    usual, given = reading.settled.get("tokenizer"), reading.options.tokenizer
+    if given is None or reading.binding:
+        return usual
+    if usual not in (None, named := open_tokenizer(given)):
+        raise ValueError("the model of --init was trained with another tokenizer; leave --tokenizer out to use its own")
+    return named
+
+
+def open_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer that `--tokenizer` names."""
+    if name == "bytes":
+        return Bytes()
+    if name.startswith("ids:"):
+        return Ids(name)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path /= "tokenizer.json"
+    if path.exists() or path.is_absolute() or ending(path) == ".json":
+        return HuggingFace(path.read_bytes(), path)
+    library = require("tokenizers", "text")
+    try:
+        definition = library.Tokenizer.from_pretrained(GPT2 if name == "gpt2" else name).to_str()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise OSError(
+            f"could not get the tokenizer {name!r} from the Hugging Face Hub ({cause}); "
+            "--tokenizer also takes a tokenizer.json, 'bytes', or 'ids:N' for .bin files"
+        ) from error
+    return HuggingFace(definition.encode(), name)
+
+
+class _PlainData(pickle.Unpickler):
+    """Builds numbers, strings and containers only: with no class or function to look up, a pickle can run nothing."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is never loaded")
+
+
+def character_tokenizer(path: Path) -> Tokenizer:
+    """The alphabet in the meta.pkl of nanoGPT's character-level data."""
+    library = require("tokenizers", "text")
+    try:
+        with path.open("rb") as file:
+            meta: Any = _PlainData(io.BytesIO(file.read(_MAX_META_BYTES))).load()
+        inner = library.Tokenizer(library.models.WordLevel(dict(meta["stoi"]), unk_token="<unknown>"))
+    except Exception as error:
+        raise ValueError(f"{path} is not nanoGPT's table of characters ({error}); give --tokenizer") from error
+    inner.pre_tokenizer = library.pre_tokenizers.Split(library.Regex(r"[\s\S]"), "isolated")
+    inner.decoder = library.decoders.Fuse()
+    return HuggingFace(inner.to_str().encode(), path)

@@ -1,0 +1,1 @@
+"""Using a run: scoring, predicting, generating, exporting, and as a calculator."""

@@ -1,0 +1,32 @@
+"""Continuing a text with a run."""
+
+import os
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from translution.data.decoding import as_read
+from translution.runs.opening import open_run
+from translution.training.world import choose_device
+
+
+def generate(
+    run: str | os.PathLike[str],
+    prompt: str,
+    *,
+    max_new_tokens: int = 200,
+    device: str = "auto",
+    backend: str = "auto",
+    **sampling: Any,
+) -> Iterator[str]:
+    """Returns the text that follows `prompt`, piece by piece. `sampling` is passed to the model's `stream`."""
+    where = choose_device(device)
+    model, kind = open_run(run, device=where, backend=backend)
+    tokenizer = kind.generator(run)
+    ids = tokenizer.encode(as_read(prompt))
+    if not ids and tokenizer.end is None:
+        raise ValueError(f"the prompt {prompt!r} has no tokens; the model needs at least one to start from")
+    steps = model.stream(torch.tensor([ids or [tokenizer.end]], device=where), max_new_tokens, **sampling)
+    return tokenizer.stream(takewhile(lambda token: token != tokenizer.end, map(int, steps)), after=ids)

@@ -1,0 +1,103 @@
+"""Answers for new examples, from a run's folder alone."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from translution.checks import integer
+from translution.data.options import DataOptions, TableOptions
+from translution.data.pipeline import read_inputs
+from translution.runs.opening import open_run
+from translution.training.world import choose_device
+
+Answer = dict[str, Any]
+
+
+class Predictor:
+    """A run, loaded once. Calling it with `(inputs, **options)` returns what `predict` does, as a server needs.
+
+    Example:
+        Path("moods.csv").write_text("text,label\\n" + "".join(f"wow {n},good\\nugh {n},bad\\n" for n in range(20)))
+        train("moods.csv", "runs/moods", dim=16, depth=1, heads=2, steps=5, overwrite=True)
+        (answer,) = Predictor("runs/moods")(["wow"], top=2)  # answer["class"], answer["probability"], answer["top"]
+    """
+
+    def __init__(self, run: str | os.PathLike[str], *, device: str = "auto", backend: str = "auto") -> None:
+        self._device = choose_device(str(device))
+        self._model, kind = open_run(run, device=self._device, backend=backend)
+        self.kind = kind.predictor(run)
+
+    def __call__(
+        self, inputs: Any, *, top: int = 1, note: Callable[[str], object] = lambda line: None, **table: Any
+    ) -> list[Answer]:
+        notes, answers = list[str](), []
+        for answer in self.stream(_listed(inputs), TableOptions(**table), integer("top", top), notes):
+            if isinstance(answer, Exception):
+                raise answer
+            answers.append(answer)
+        for line in notes:
+            note(line)
+        return answers
+
+    def stream(
+        self, given: Iterable[Any], table: TableOptions, top: int, notes: list[str]
+    ) -> Iterator[Answer | Exception]:
+        """An answer for each example, in order, or the error that takes its place."""
+        found = enumerate(read_inputs(self.kind, given, DataOptions(**vars(table)), notes))
+        while batch := list(islice(found, self.kind.at_once)):
+            examples = [item[1] for _, item in batch if not isinstance(item, Exception)]
+            rows = iter(self._outputs(examples) if examples else ())
+            for index, item in batch:
+                if isinstance(item, Exception):
+                    yield item
+                elif (row := next(rows)).isfinite().all():
+                    yield (item[0] or {"index": index}) | self.kind.answer(item[1], row, top)
+                else:
+                    yield FloatingPointError(f"the outputs for {item[0].get('file', f'input {index}')} are not finite")
+
+    @torch.no_grad()
+    def _outputs(self, examples: list[Any]) -> torch.Tensor:
+        return self.kind.outputs(self._model, self.kind.collate(examples), torch.empty(0), self._device)[0].cpu()
+
+
+def predict(
+    run: str | os.PathLike[str],
+    inputs: Any,
+    *,
+    top: int = 1,
+    device: str = "auto",
+    backend: str = "auto",
+    **options: Any,
+) -> list[Answer]:
+    """Returns a dict for each example, in order, as `translution predict --json` prints it.
+
+    Args:
+        inputs: the path of a file or a folder, an array of one example or many, or a list of paths, texts, PIL images,
+            arrays or `ase.Atoms`. For a run that reads texts, a string in a list is always a text, and a file is a
+            `Path`. Values are on the training data's scale; after 8-bit images, floats from 0 to 1 serve too.
+        top: how many of the likeliest classes to list under "top".
+        options: the flags for tables, such as `text_column`; and `note`, which is told what was passed over.
+
+    Raises:
+        ValueError: for any input that cannot be answered. It names the file and the line.
+
+    Example:
+        Path("moods.csv").write_text("text,label\\n" + "".join(f"wow {n},good\\nugh {n},bad\\n" for n in range(20)))
+        train("moods.csv", "runs/moods", dim=16, depth=1, heads=2, steps=5, overwrite=True)
+        classes = [answer["class"] for answer in predict("runs/moods", ["wow", "ugh"])]
+    """
+    return Predictor(run, device=device, backend=backend)(inputs, top=top, **options)
+
+
+def _listed(inputs: Any) -> Iterable[Any]:
+    """A lone array, image or structure is one input, though it can be iterated. A column of a data frame is many."""
+    if isinstance(inputs, str | os.PathLike):
+        return [Path(inputs)]
+    if isinstance(inputs, dict | bytes | set) or hasattr(inputs, "columns"):
+        raise TypeError(f"inputs must be a path, an array or a list, got a {type(inputs).__name__}")
+    numbers = hasattr(inputs, "shape") and getattr(inputs.dtype, "kind", "f") in "buif"
+    return [inputs] if numbers or hasattr(inputs, "get_positions") or not isinstance(inputs, Iterable) else inputs
