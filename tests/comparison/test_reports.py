@@ -51,6 +51,13 @@ def test_a_name_in_a_chart_stays_text(name):
     assert [*map(unescape, shown)] == [name, "a\\n\\udcff"] and 'data-entry="7"' not in svg
 
 
+@pytest.mark.parametrize("diverged", [1e300, float("inf"), float("nan")])
+@pytest.mark.filterwarnings("error")
+def test_a_diverged_figure_is_left_out_of_a_chart(diverged):
+    svg = chart([Series(0, "a", [(1, diverged)]), Series(1, "b", [(1, 2), (2, 1), (3, diverged)])], "x", "y")
+    assert {*re.findall(r'data-entry="(\d)"', svg)} == {"1"}
+
+
 def test_without_matplotlib_the_page_says_what_its_charts_need(monkeypatch, request):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     out = request.getfixturevalue("out")

@@ -1,6 +1,7 @@
 """Runs builds, and the kernels' tests on what they built. As a plugin of pytest, it leaves only those tests."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -36,4 +37,6 @@ def run_kernel_tests(folder, **environment):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if "instruction_set" in item.fixturenames or "native" in item.name]
+    items[:] = [
+        item for item in items if "instruction_set" in item.fixturenames or re.search("native|kernel", item.name)
+    ]

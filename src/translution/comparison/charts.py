@@ -27,6 +27,7 @@ _STYLE = {
 }
 # In points. The names stand in a column on the right.
 _WIDTH, _LEFT, _TOP, _BOTTOM, _LOWEST_PLOT, _LETTER, _LINE, _LEADER = 560, 66, 10, 42, 260, 6.1, 14, 22
+_DIVERGED = 1e100  # such a figure is left to the table, as an axis around it could overflow
 _LONGEST_NAME = 30  # in letters of ordinary width
 
 
@@ -51,7 +52,8 @@ def chart(
     series: Sequence[Series], x_title: str, y_title: str, *, log_x: bool = False, show_y: Callable[[float], str] = short
 ) -> str:
     """A named line for each series, or a dot for one that has a single point. Empty if there is nothing to draw."""
-    series, title = [one for one in series if one.points], escape(f"{y_title} against {x_title}")
+    drawable = (one._replace(points=[at for at in one.points if abs(at[1]) < _DIVERGED]) for one in series)
+    series, title = [one for one in drawable if one.points], escape(f"{y_title} against {x_title}")
     if not series:
         return ""
     try:
@@ -87,7 +89,7 @@ def _draw(series: Sequence[Series], x_title: str, y_title: str, log_x: bool, sho
         axes.plot(x, y, "o" if len(x) == 1 else "-", color=colour(one.number), gid=f"entry-{one.number}-marks")
         if one.spread:
             bar = [y[0] - one.spread, y[0] + one.spread]
-            axes.plot(x * 2, bar, color=colour(one.number), gid=f"entry-{one.number}-spread")
+            axes.plot([x[0], x[0]], bar, color=colour(one.number), gid=f"entry-{one.number}-spread")
     (left, low), (right, high) = axes.dataLim.get_points()
     _scale(axes, "x", log_x and 0 < 10 * left < right, short)
     _scale(axes, "y", show_y is short and 0 < 10 * low < high, show_y)
