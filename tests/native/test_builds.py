@@ -32,6 +32,8 @@ def first_run(folder):
     (wheel,) = folder.glob("translution-*-py3-none-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
+        modules = {name for name in archive.namelist() if name.endswith(".py")}
+    assert modules == {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.py")}
     done = run(sys.executable, "-S", "-c", USE_LAYERS, *sys.path, cwd=folder)
     assert done.stdout.startswith(str(folder))
     return done.stderr
