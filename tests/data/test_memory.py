@@ -9,15 +9,16 @@ import tokenizers
 from PIL import Image
 
 PROGRAM = """
-import sys
+import sys, time
 from translution.data.batches import TrainBatches
 from translution.data.pipeline import open_data
 from translution.data.options import DataOptions
 
+began = time.process_time()
 data = open_data(sys.argv[1], DataOptions(tokenizer=sys.argv[2] or None, layout=sys.argv[3] if sys.argv[3:] else None))
 for batch in TrainBatches(data.split("train"), batch_size=64, seed=0).stream(0, 50):
     pass
-print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+print(time.process_time() - began, next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 LINE = "the quick brown fox jumps over the lazy dog, again and again too\n"  # 65 bytes
 
@@ -80,6 +81,7 @@ def test_peak_memory_is_flat_when_the_data_grows_tenfold(tmp_path, write):
     peaks = []
     for scale in (1, 10):
         (folder := tmp_path / str(scale)).mkdir()
-        peaks.append(int(subprocess.check_output([sys.executable, "-c", PROGRAM, *write(folder, scale)])) / 1024)
-    print(f"\n{write.__name__}: {peaks[0]:.0f} MiB, then {peaks[1]:.0f} MiB")
+        seconds, peak = subprocess.check_output([sys.executable, "-c", PROGRAM, *write(folder, scale)]).split()
+        peaks.append(int(peak) / 1024)
+        print(f"\n{write.__name__} × {scale}: {peaks[-1]:.0f} MiB, {float(seconds):.2f} CPU seconds", end="")
     assert peaks[1] < peaks[0] + 10

@@ -167,9 +167,8 @@ class _Comparison:
             for run in entry["runs"] if not folder.differences("options", then, now) else ():
                 if (self.out / run["folder"] / DATA).exists():
                     return load_fitted(self.out / run["folder"])
-        return (
-            as_released(open_for(self.source, options), self._stored["release"]) if "release" in self._stored else None
-        )
+        release = self._stored.get("release")
+        return as_released(open_for(self.source, options), release) if release else None
 
     def _setup(self, entry: Entry) -> RunSetup:
         if entry.name not in self._setups:

@@ -74,11 +74,8 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, format: 
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             verbose=False,
         )
-    metadata = (
-        FORMAT.header()
-        | {"translution": __version__, "task": kind.task.name, "input": graph.meaning}
-        | {**graph.metadata}
-    )
+    metadata = {**FORMAT.header(), **graph.metadata, "translution": __version__}
+    metadata |= {"task": kind.task.name, "input": graph.meaning}
     if kind.task.outputs:
         metadata["targets" if "values" in names else "classes"] = json.dumps(kind.task.outputs)
     program.model.metadata_props.update(metadata)

@@ -36,8 +36,7 @@ def save_fitted(fitted: Fitted, folder: Path) -> None:
         if isinstance(value, HuggingFace):
             with replacing(folder / TOKENIZER) as file:
                 file.write_bytes(value.definition)
-        named = {"name": type(value).__name__.lower()} if isinstance(value, LabelledTask) else {}
-        record[name] = value.name if isinstance(value, Tokenizer) else named | asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
+        record[name] = _plain(value)
     if len(cut.held):
         with replacing(folder / CUT) as file:
             try:
@@ -46,6 +45,13 @@ def save_fitted(fitted: Fitted, folder: Path) -> None:
                 raise OSError(f"could not write {folder / CUT}: {error}") from error
             file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
     FORMAT.write(folder / DATA, record)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tokenizer):
+        return value.name
+    named = {"name": type(value).__name__.lower()} if isinstance(value, LabelledTask) else {}
+    return named | vars(value) if is_dataclass(value) else value
 
 
 def load_kind(folder: str | Path) -> Any:

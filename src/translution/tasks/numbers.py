@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -47,10 +48,10 @@ def is_quantity(word: str) -> bool:
     return _parsed(word) is not None
 
 
-def decimal_marks(words: Collection[str]) -> list[str]:
-    """The marks under which all the numbers among `words` are well formed."""
-    found = [parsed[3] for parsed in map(_parsed, words) if parsed]
-    return [mark for mark in _NUMERALS if all(mark in marks for marks in found)]
+def sole_decimal_mark(words: Collection[str]) -> Any:
+    """The mark under which all the numbers among `words` are well formed, or None unless there is just one."""
+    marks = {*_NUMERALS}.intersection(*(parsed[3] for parsed in map(_parsed, words) if parsed))
+    return marks.pop() if len(marks) == 1 else None
 
 
 def read_numbers(name: str, words: Sequence[str], decimal: str | None) -> np.ndarray:

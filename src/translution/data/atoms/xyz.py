@@ -117,9 +117,8 @@ def _choose(path: Path, reading: Reading) -> Wanted:
     values, columns = _values(parse(where, lines))
     numeric = [key for key, (_, value) in values.items() if isinstance(value, Real) and not isinstance(value, bool)]
     found = ["energy"] if "energy" in values else [key for key in numeric if _ENERGY.fullmatch(key)] or numeric
-    labels = (
-        tuple(key.strip() for key in given.split(",")) if given else usual * all(k.lower() in values for k in usual)
-    )
+    usual = usual if all(key.lower() in values for key in usual) else ()
+    labels = tuple(key.strip() for key in given.split(",")) if given else usual
     if not labels and len(found) != 1:
         held = f"the keys {some([name for name, _ in values.values()], 12)}" if values else "no key=value"
         raise ValueError(f"{where}: its comment line has {held}; name the target with --label-column")

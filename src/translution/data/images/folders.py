@@ -23,7 +23,7 @@ _COMPARED = 1000  # names of masks
 
 
 def read_folders(root: Path, reading: Reading) -> dict[str, PictureFiles]:
-    classes = reading.settled["task"].outputs if reading.binding else ()
+    classes = {*reading.settled["task"].outputs} if reading.binding else set()
     sources: dict[str, PictureFiles] = {}
     for split, (folder, skipped) in _split_folders(root, reading, classes).items():
         if not (reading.options.task or classes):
@@ -83,11 +83,8 @@ def _split_folders(root: Path, reading: Reading, classes: Collection[str]) -> di
     named = {folder: split for folder in folders if folder not in classes and (split := split_of(folder))}
     if not all(split_of(folder, alone=True) for folder in folders):  # `train` beside `bus` is a class, and holds images
         splits = {folder: split for folder, split in named.items() if _holds_classes(root / folder)}
-        if (
-            not splits
-            and not told
-            and (held := [name for name in named if split_of(name, alone=True) in ("val", "test")])
-        ):
+        held = [name for name in named if split_of(name, alone=True) in ("val", "test")]
+        if held and not (splits or told):
             raise ValueError(
                 f"in {root}, {held[0]} could be a class or images to hold out; move it away, give it class folders, "
                 "or add --task classification to take it for a class"
@@ -101,7 +98,7 @@ def _split_folders(root: Path, reading: Reading, classes: Collection[str]) -> di
     if "train" not in named.values() and rest:  # what is not held out is for training
         lone = len(rest) == 1 and _holds_classes(root / rest[0])
         found["train"] = (root / rest[0], ()) if lone else (root, {*folders} - {*rest})
-        others = [other for other in others if other not in rest]
+        others = sorted({*others} - {*rest})
     for folder, split in named.items():
         if split in found:
             raise ValueError(f"{root} has two folders for the {split} split, {found[split][0].name} and {folder}")

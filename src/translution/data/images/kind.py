@@ -201,9 +201,7 @@ class Images(Labelled):
     def graph(self) -> Graph:
         standard = torch.randn(5, *self.image_size, self.channels) * torch.tensor(self.std) + torch.tensor(self.mean)
         axes = "height, width" if len(self.image_size) == 2 else "depth, height, width"
-        meaning = (
-            f"(batch, channels, {axes}), resized, with values on the training data's scale, up to {self.scale.white:g}"
-        )
+        meaning = f"(batch, channels, {axes}), resized, on the training data's scale of up to {self.scale.white:g}"
         return Graph("images", meaning, (standard * self.scale.white).movedim(-1, 1).contiguous())
 
     def from_graph(self, inputs: Tensor) -> Tensor:

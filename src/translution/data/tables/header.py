@@ -18,15 +18,8 @@ NAMES = {
     "label": ("label", "class", "category", "sentiment", "target", "intent", "polarity", "topic", "y"),
     "id": ("id", "idx", "index", "unnamed: 0"),
 }
-INPUT_NAMES = (
-    *NAMES["text"],
-    *(f"{name}s" for name in NAMES["text"]),
-    "file",
-    "filename",
-    "file name",
-    "path",
-    "image",
-)
+_FILE_NAMES = ("file", "filename", "file name", "path", "image")
+INPUT_NAMES = (*NAMES["text"], *(f"{name}s" for name in NAMES["text"]), *_FILE_NAMES)
 
 _TOP_ROWS = 10  # that may be titles and a header
 
@@ -37,7 +30,7 @@ def name_of(cell: str) -> str:
 
 def is_set_apart(titles: Sequence[Row], below: Row) -> bool:
     """Whether lines are plainly no rows: comments, or a few with an empty line below them."""
-    return all(row.cells[0].startswith("#") for row in titles) or below.line > titles[-1].line + 1
+    return all(row.cells[0].startswith("# ") for row in titles) or below.line > titles[-1].line + 1
 
 
 def find_header(path: Path, rows: Sequence[Row], options: TableOptions, usual: Schema, labelled: bool) -> int | None:

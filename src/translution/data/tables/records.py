@@ -29,10 +29,8 @@ def read_parquet(path: Path) -> tuple[list[str], list[Row]]:
     try:
         with path.open("rb") as file:
             stored = parquet.ParquetFile(file)
-            if (
-                sum(stored.metadata.row_group(n).total_byte_size for n in range(stored.num_row_groups))
-                > MAX_TABLE_BYTES
-            ):
+            sizes = (stored.metadata.row_group(n).total_byte_size for n in range(stored.num_row_groups))
+            if sum(sizes) > MAX_TABLE_BYTES:
                 raise ValueError(f"{path} is past the limit of {MAX_TABLE_BYTES:,} bytes for a table; split it")
             table = stored.read()
     except arrow.ArrowException as error:
@@ -70,9 +68,7 @@ def _parsed(path: Path, text: str, line: int) -> Any:
 
 
 def _cell(value: Any) -> str:
-    value = value.decode(errors="replace") if isinstance(value, bytes) else value
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict | bool | float):
         value = json.dumps(value, ensure_ascii=False, default=str)
-    return (
-        "" if value is None else as_read(json.dumps(value) if isinstance(value, bool | float) else str(value)).strip()
-    )
+    text = value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
+    return as_read(text).strip()

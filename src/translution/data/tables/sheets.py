@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from translution.checks import some
@@ -24,9 +24,9 @@ from translution.data.tables.header import (
     unnamed_header,
 )
 from translution.data.tables.records import JSON_ENDINGS, PARQUET_ENDINGS, read_json, read_parquet
-from translution.data.tables.usual import usual_columns
+from translution.data.tables.usual import choose_columns
 from translution.tasks.labels import label_key, spelling
-from translution.tasks.numbers import is_number
+from translution.tasks.numbers import is_number, sole_decimal_mark
 
 SUMMARY = re.compile(r"(grand )?(totals?|sum|average|mean):?", re.IGNORECASE)
 _MAX_TITLES = 3  # above rows that have no header
@@ -67,54 +67,44 @@ def read_sheet(
     path: Path, reading: Reading, finder: PictureFinder, usual: Schema, known: Collection[str], *, labelled: bool = True
 ) -> Sheet:
     """`usual` is how the training table was read, and `known` are the keys of its classes."""
-    options, notes = reading.options, reading.notes
+    options = reading.options
     with _memory_for(path):
         titles, names, body, separator = _header_and_body(path, reading, usual, labelled)
         columns = Columns(path, body, names, known, labelled, reading.naming)
-        again = usual_columns(columns, usual)
-        source, labels, pictures = columns.choose(options, again, bool(usual.image_column), finder.has_most)
-        told = options.text_column or options.image_column or again[0] is not None
-        if (
-            reading.binding and not told and names and names[source] in {*usual.names} - {""}
-        ):  # which the run passed over
-            own = usual.names[int(usual.text_column or usual.image_column or 1) - 1]
-            raise ValueError(f"{path} lacks the column {own!r} that the run read; --text-column names another")
+        source, labels, pictures = choose_columns(columns, reading, usual, finder.has_most)
         headless = (options.header or usual.header) == "no" or (pictures and ending(body[0].cells[source]))
-        if (
-            not names
-            and labels
-            and not headless
-            and (top := unnamed_header(path, body, labels[0], known, sure=labelled)) is not None
-        ):
+        top = None if names or headless or not labels else unnamed_header(path, body, labels[0], known, sure=labelled)
+        if top is not None:
             titles, names, body = [*titles, *body[:top]], [*map(name_of, body[top].cells)], body[top + 1 :]
         if titles and not names:
             _check_titles(path, titles, body[0], reading, labelled)
         passed = _furniture(body, source, labels, known)
-        body, wanted = [row for row in body if row not in passed], labels if labelled else []
-        rows = [Row(row.line, [row.cells[source], *(spelling(row.cells[label]) for label in wanted)]) for row in body]
+        body, labels = [row for row in body if row not in passed], labels if labelled else []
+        rows = [Row(row.line, [row.cells[source], *(spelling(row.cells[label]) for label in labels)]) for row in body]
     if lines := [row.line for row in (*titles, *passed)]:
-        notes.append(f"Passed over a title, units or totals in {path}: line {some(lines)}.")
+        reading.notes.append(f"Passed over a title, units or totals in {path}: line {some(lines)}.")
+    numbers, used = ",".join(str(label + 1) for label in labels), (source, *labels, columns.split)
     found = f"the {'images' if pictures else 'text'} from column {source + 1}"
-    found += f" and the label from column {', '.join(str(label + 1) for label in labels)}" * labelled
-    others = [
-        columns.title(c) for c, cell in enumerate(body[0].cells) if cell and c not in (source, *wanted, columns.split)
-    ]
-    notes.append(
-        f"Reading {found} of {path}, from line {body[0].line}{f', and ignoring column {some(others)}' * bool(others)}."
+    found += f" and the label from column {numbers}" * labelled
+    others = some([columns.title(c) for c, cell in enumerate(body[0].cells) if cell and c not in used])
+    reading.notes.append(
+        f"Reading {found} of {path}, from line {body[0].line}{others and ', and not column '}{others}."
     )
     if pictures:
         for row, name in zip(rows, finder.find(path, [row.cells[0] for row in rows]), strict=True):
             row.cells[0] = name
+    mark = sole_decimal_mark({cell for row in rows for cell in row.cells[1:]}) or options.decimal
     schema = Schema(
         separator=separator,
         header="yes" if names else "no",
-        label_column=",".join(str(label + 1) for label in labels),
-        decimal=options.decimal or (usual.decimal if separator else "point"),
+        text_column=None if pictures else str(source + 1),
+        image_column=str(source + 1) if pictures else None,
+        label_column=numbers,
+        decimal=mark or (usual.decimal if separator else "point"),
         encoding=options.encoding or usual.encoding,
         names=tuple(names or [""] * len(body[0].cells)),
         ending=inner_ending(path),
     )
-    schema = replace(schema, **{"image_column" if pictures else "text_column": str(source + 1)})  # type: ignore[arg-type]
     splits = [] if columns.split is None else [reading.naming.inner(row.cells[columns.split]) for row in body]
     return Sheet(path, rows, [schema.names[label] or str(label + 1) for label in labels], schema, splits)
 
@@ -177,5 +167,6 @@ def _furniture(body: Sequence[Row], source: int, labels: Sequence[int], known: C
     units = units and all(is_number(body[1].cells[column]) for column, _ in marks)
     others = [label_key(row.cells[labels[0]]) for row in body[:-1]] if labels else []
     lone = labels and 2 * len({*others}) <= len(others) and label_key(last[labels[0]]) not in {*others, *known}
-    totals = any(map(SUMMARY.fullmatch, last)) and (lone or not all(last[column] for column in (source, *labels)))
+    bare = not last[source] or any(body[-2].cells[label] and not last[label] for label in labels)
+    totals = SUMMARY.fullmatch(next(filter(None, last), "")) and (lone or bare)
     return [body[0]] * bool(units) + [body[-1]] * bool(totals)

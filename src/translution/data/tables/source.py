@@ -20,10 +20,11 @@ from translution.data.labelled import Source
 from translution.data.naming import UNSPLIT, split_of
 from translution.data.options import TABLE_FLAGS, Schema
 from translution.data.tables.columns import NoLabelsError
+from translution.data.tables.records import PARQUET_ENDINGS
 from translution.data.tables.sheets import SUMMARY, Sheet, class_keys, is_table, read_sheet
 from translution.tasks.choose import task_name
 from translution.tasks.labels import Labels, is_list, label_key, parts
-from translution.tasks.numbers import decimal_marks, is_number, is_quantity
+from translution.tasks.numbers import is_number, is_quantity
 
 
 @dataclass
@@ -51,13 +52,13 @@ def read_tables(path: Path, reading: Reading) -> dict[str, Source]:
     task = reading.settled["task"].name if reading.binding else None
     for split, sheets in _sheets(path, reading).items():
         try:
-            task = task or task_name(_labels(sheets), reading.options.task, reading.settled.get("task"))
-            _labels(sheets)
+            labels = _labels(sheets)
         except NoLabelsError:
             if split != "test" or not sources:
                 raise
             reading.notes.append(f"Ignored {some([sheet.path for sheet in sheets])}, which has no labels.")
             continue
+        task = task or task_name(labels, reading.options.task, reading.settled.get("task"))
         sheets = [_complete(sheet, reading, task == "multilabel") for sheet in sheets]
         sheets = [_without_totals(sheet, reading.notes) if task == "regression" else sheet for sheet in sheets]
         labels, inputs = replace(_labels(sheets), task=task), [row.cells[0] for sheet in sheets for row in sheet.rows]
@@ -81,11 +82,8 @@ def _sheets(path: Path, reading: Reading) -> dict[str, list[Sheet]]:
             reading.notes.extend(f"Ignored {path / name}, a form for predictions." for name in forms)
             names = [name for name in names if name not in forms]
         groups = reading.naming.group(path, names, reading.notes)
-    usual, known, found = (
-        reading.settled.get("table", Schema()),
-        class_keys(reading),
-        defaultdict[str, list[Sheet]](list),
-    )
+    usual, known = reading.settled.get("table", Schema()), class_keys(reading)
+    found = defaultdict[str, list[Sheet]](list)
     for split, file in ((split, file) for split, files in groups.items() for file in files):
         try:
             sheet = read_sheet(file, reading, finder, usual, known)
@@ -94,14 +92,12 @@ def _sheets(path: Path, reading: Reading) -> dict[str, list[Sheet]]:
                 raise
             reading.notes.append(f"Ignored {file}, which has no labels.")
             continue
-        words = {cell for row in sheet.rows for cell in row.cells[1:]}
-        if len(marks := decimal_marks(words)) == 1:
-            sheet = replace(sheet, schema=replace(sheet.schema, decimal=marks[0]))  # type: ignore[arg-type]
         if not found and not reading.binding:
-            usual, known = sheet.schema, {*map(label_key, words)} - {""}
+            usual, known = sheet.schema, {label_key(cell) for row in sheet.rows for cell in row.cells[1:]} - {""}
         if not sheet.splits or split not in ("train", UNSPLIT):
             found[split].append(sheet)
-        for name in ("train", "val", "test") if sheet.splits and split in ("train", UNSPLIT) else ():
+            continue
+        for name in ("train", "val", "test"):
             if rows := [row for row, own in zip(sheet.rows, sheet.splits, strict=True) if own == name]:
                 found[name].append(replace(sheet, rows=rows))
     if UNSPLIT in found and len(found) > 1:
@@ -160,12 +156,10 @@ def _without_totals(sheet: Sheet, notes: list[str]) -> Sheet:
 def _weight(found: Found) -> float:
     path, options = found.path, found.reading.options
     if path.is_file():
-        named, told = is_table(path.name, any_json=True), options.tabular or options.task not in (None, "language")
-        return (
-            3 * (ending(path) == ".parquet")
-            or 1.5 * (named or (told and ending(path) in (".txt", ".dat")))
-            or 0.4 + 0.2 * told
-        )
+        told = options.tabular or options.task not in (None, "language")  # as of tab-separated text in a .txt file
+        if is_table(path.name, any_json=True) or (told and ending(path) in (".txt", ".dat")):
+            return 3 if ending(path) in PARQUET_ENDINGS else 1.5
+        return 0.6 if told else 0.4
     tables, pictures = [*filter(is_table, found.names)], found.count(is_picture)
     folders = listing(path)[0] if tables and pictures else []
     splits = [path / folder for folder in folders if split_of(folder)]

@@ -1,7 +1,9 @@
 """The columns that a run read, found again in another table."""
 
 import re
+from collections.abc import Callable
 
+from translution.data.files import Reading
 from translution.data.options import Schema
 from translution.data.tables.columns import Columns
 from translution.data.tables.header import name_of
@@ -10,7 +12,20 @@ from translution.tasks.labels import label_key
 from translution.tasks.numbers import is_number, is_quantity
 
 
-def usual_columns(columns: Columns, usual: Schema) -> tuple[int | None, list[int]]:
+def choose_columns(
+    columns: Columns, reading: Reading, usual: Schema, are_pictures: Callable[..., bool]
+) -> tuple[int, list[int], bool]:
+    """`Columns.choose`, which for a trained run never falls back on a column that the run passed over."""
+    options, again = reading.options, _usual_columns(columns, usual)
+    source, labels, pictures = columns.choose(options, again, bool(usual.image_column), are_pictures)
+    guessed = reading.binding and not (options.text_column or options.image_column) and again[0] is None
+    if guessed and columns.names and columns.names[source] in {*usual.names} - {""}:
+        own = usual.names[int(usual.text_column or usual.image_column or 1) - 1]
+        raise ValueError(f"{columns.path} lacks the column {own!r} that the run read; --text-column names another")
+    return source, labels, pictures
+
+
+def _usual_columns(columns: Columns, usual: Schema) -> tuple[int | None, list[int]]:
     """The input's and the labels': by their names or, if they hold what they held, by their places."""
     given, width = usual.label_column or "", len(columns.rows[0].cells)
     wanted = [
