@@ -1,6 +1,6 @@
 """A run's data.json, with the tokenizer and the cut that lie beside it."""
 
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 

@@ -23,7 +23,14 @@ BEST, BEST_RECORD, LAST = "best", "best.json", "last"
 
 # run.json is removed first, so that a half-removed run is never taken for one that can be resumed.
 _MODEL = ("config.json", "model.safetensors", "data.json", "tokenizer.json", "cut.safetensors")
-_FILES = (RUN, CHECKPOINT, *_MODEL, LOG, f"{BEST}/{BEST_RECORD}", *(f"{own}/{name}" for own in (BEST, LAST) for name in _MODEL))
+_FILES = (
+    RUN,
+    CHECKPOINT,
+    *_MODEL,
+    LOG,
+    f"{BEST}/{BEST_RECORD}",
+    *(f"{own}/{name}" for own in (BEST, LAST) for name in _MODEL),
+)
 _EVENTS = f"{TENSORBOARD}/events.out.tfevents.*"
 STAGING = ".writing"
 # A run that replaces another begins in NEXT. Its later names record how far the exchange has come.
@@ -110,7 +117,9 @@ def check_same(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None
 def differences(part: str, saved: dict[str, Any], now: dict[str, Any]) -> str:
     """What has changed among the "options", the "data" or the "model"; empty if nothing has."""
     unset = saved.get("unset", {}) if part == "options" else {}  # what leaving an option out meant at the time
-    saved, now = ({key: unset.get(key) if value is None else value for key, value in own[part].items()} for own in (saved, now))
+    saved, now = (
+        {key: unset.get(key) if value is None else value for key, value in own[part].items()} for own in (saved, now)
+    )
     changed = [key for key in {**saved, **now} if saved.get(key) != now.get(key)]
     return "; ".join(f"{_label(part, key)} was {_show(saved.get(key))}, now {_show(now.get(key))}" for key in changed)
 

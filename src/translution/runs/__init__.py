@@ -1,0 +1,1 @@
+"""What a run stores, and how the runs of earlier releases are read."""
