@@ -7,9 +7,19 @@ import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from translution import AlphaTranslution, DepthwiseTranslution, Translution, create_model
+from translution import (
+    AlphaTranslution,
+    DepthwiseTranslution,
+    PointTranslution,
+    Translution,
+    create_mixer,
+    create_model,
+    list_mixers,
+)
 
 both = pytest.mark.parametrize("kind", [Translution, AlphaTranslution])
 every = pytest.mark.parametrize("kind", [Translution, AlphaTranslution, DepthwiseTranslution])
@@ -67,6 +77,8 @@ def test_an_exported_program_loads_in_a_fresh_process(imports, tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     code = f"""import {imports}
 print(torch.export.load("model.pt2").module()(torch.arange(120.0).view(3, 5, 8).sin()).square().sum().item())
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 assert torch.ops.translution.pair_scores in flop_registry"""
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
@@ -77,14 +89,24 @@ assert torch.ops.translution.pair_scores in flop_registry"""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["vit", "gpt"])
-def test_onnx(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "mixer"),
+    [
+        ("vit", "translution+depthwise+alpha"),  # its last block has one query
+        ("vit", "attention:position=rope,taps=3+alpha+translution"),
+        ("vit", "attention:position=swin+attention:position=shaw+depthwise"),
+        ("vit", "fnet+linformer+performer"),
+        ("gpt", "translution+depthwise+alpha"),
+        ("encoder", "translution+depthwise+alpha"),
+    ],
+)
+def test_onnx_from_one_example_takes_any_batch(family, mixer, tmp_path):
     sizes = (
         {"image_size": (8, 12), "patch_size": 2, "channels": 1, "classes": 5}
         if family == "vit"
         else {"context": 24, "vocab": 50}
     )
-    model = create_model(f"{family}-a", mixer="translution+depthwise+alpha", dim=32, depth=3, heads=2, **sizes)
+    model = create_model(f"{family}-a", mixer=mixer, dim=32, depth=3, heads=2, **sizes)
     draw = (lambda n: torch.randn(n, 1, 8, 12)) if family == "vit" else lambda n: torch.randint(50, (n, 24))
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     for _ in range(3):
@@ -93,8 +115,8 @@ def test_onnx(family, tmp_path):
         optimizer.step()
 
     path = tmp_path / "model.onnx"
-    torch.onnx.export(model.eval(), (draw(2),), path, dynamic_shapes=({0: "batch"},), external_data=False)
-    session, x = onnxruntime.InferenceSession(path), draw(7)
+    torch.onnx.export(model.eval(), (draw(1),), path, dynamic_shapes=({0: "batch"},), external_data=False)
+    session, x = onnxruntime.InferenceSession(path), draw(5)
     (found,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     assert_close(torch.from_numpy(found), model(x), atol=1e-4, rtol=0)
     assert path.stat().st_size < 4 * model.count_parameters() + 1e6
@@ -126,3 +148,37 @@ def test_dynamic_quantisation_and_parametrisations(kind):
     ).norm() < 0.1 * expected.norm()
     torch.nn.utils.parametrizations.weight_norm(layer, "near_weight" if kind is DepthwiseTranslution else "v_table")
     assert_close(layer(x), expected)
+
+
+class Float64(TorchDispatchMode):
+    """Lists the operators that give float64, which Apple's GPUs lack."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if any(getattr(x, "dtype", None) in (torch.float64, torch.complex128) for x in tree_leaves(result)):
+            self.found.add(function.overloadpacket.__name__)
+        return result
+
+
+@pytest.mark.parametrize(
+    "mixer", [*list_mixers(), "alpha:rope=true,sharing=clip,radius=1", "attention:position=convit"]
+)
+def test_a_float32_layer_makes_no_float64(mixer, monkeypatch):
+    monkeypatch.setattr("translution.ops.kernel.are_real", lambda *tensors: True)  # to see inside the custom ops
+    layer = create_mixer(mixer, 8, 2, (3, 4))
+    layer.backend = "torch"
+    with Float64() as seen:
+        layer(torch.randn(2, 12, 8, requires_grad=True), mask=torch.rand(2, 12) < 0.8).sum().backward()
+    assert not seen.found
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_the_search_for_neighbours_keeps_float64_on_the_host(periodic):
+    layer, positions = PointTranslution(8, 2, 1.0, backend="torch"), 2 * torch.rand(20, 3, requires_grad=True)
+    with Float64() as seen:
+        layer(torch.randn(20, 8), positions, cell=2 * torch.eye(3) if periodic else None).sum().backward()
+    assert seen.found <= ({"_to_copy", "detach", "lift_fresh"} if periodic else set())  # the copies that vesin reads

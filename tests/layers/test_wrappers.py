@@ -163,3 +163,15 @@ def test_the_unet_learns_and_runs_at_another_size(shared):
     example = runpy.run_path(str(Path(__file__).resolve().parents[2] / "examples" / "unet_digits.py"))
     scores = example["main"]([str(shared / "data" / "mnist")])
     assert len(scores) == 2 and min(scores.values()) > 0.7
+
+
+@pytest.mark.parametrize("mixer", ["translution", "alpha", "depthwise", "attention"])
+@pytest.mark.parametrize("shape", [None, (6, 6), (4, 6, 6)])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_masks_are_never_read_back(mixer, shape, dtype):
+    """A meta tensor has no values, so a step that would stall a GPU raises here."""
+    with torch.device("meta"):
+        attention, x = AsMultiheadAttention(create_mixer(mixer, 8, 2, 6), batch_first=True), torch.empty(2, 6, 8)
+        padding, pairs = torch.empty(2, 6, dtype=dtype), shape and torch.empty(shape, dtype=dtype)
+    y, weights = attention(x, x, x, key_padding_mask=padding, attn_mask=pairs)
+    assert (y.shape, weights.shape) == (x.shape, (2, 6, 6))

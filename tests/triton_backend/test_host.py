@@ -52,9 +52,8 @@ def test_schedules_hold_each_pair_once(case, side, group, wanted):
     found = np.stack([rows, *((partner, own) if side else (own, partner))], 1)
     assert sorted(found.tolist()) == sorted(spell_out(plan.runs).tolist())
     assert_cover(segments, steps.counts)
-    pairs, segments = schedule.by_row(plan, CPU, wanted, 1)
-    assert_cover(segments, pairs.counts)
-    assert np.array_equal(torch.stack(pairs.tokens, 1), spell_out(plan.runs)[:, 1:])
+    assert_cover(schedule.by_row(plan, CPU, wanted, 1), upload.row_counts(plan))
+    assert np.array_equal(torch.stack(upload.pair_tokens(plan, CPU), 1), spell_out(plan.runs)[:, 1:])
 
 
 def test_the_lines_of_a_grid_share_their_steps():
@@ -67,7 +66,8 @@ def test_the_host_keeps_nothing_for_each_pair_of_a_long_input():
     geometry, meta = Geometry.create(4096, causal=True), torch.device("meta")
     PLANS.clear()
     plan = plan_pairs(geometry, geometry.all_pairs((4096,)))
-    assert len(schedule.by_row(plan, meta, 512, 256)[0].tokens[0]) == plan.pair_count == 4096 * 4097 // 2
+    assert len(schedule.by_row(plan, meta, 512, 256).spans) >= 512
+    assert len(upload.pair_tokens(plan, meta)[0]) == plan.pair_count == 4096 * 4097 // 2
     assert len(schedule.by_token(plan, 1, 2, meta, 512)[0].rows) > plan.pair_count / 2
     assert PLANS.currsize < 1e6
 

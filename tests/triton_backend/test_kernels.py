@@ -157,7 +157,7 @@ def test_rows_with_many_pairs_are_summed_in_segments(device):
         run = problem(5, 16, 1, 16, 16, torch.float32, device, sharing="clip", radius=1, causal=True)
         assert_problem_agrees(run, torch.float32)
     geometry = Geometry.create(5, sharing="clip", radius=1, causal=True)
-    assert schedule.by_row(plan_pairs(geometry, geometry.all_pairs((5,))), device, 100, 8)[1].bounds is not None
+    assert schedule.by_row(plan_pairs(geometry, geometry.all_pairs((5,))), device, 100, 8).bounds is not None
 
 
 def test_nan_stays_in_its_sample(device, no_first_use_check):

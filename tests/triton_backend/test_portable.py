@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from translution import Translution
-from translution.ops import kernel
+from translution.ops.kernel import bind
+from translution.ops.relative import pairwise
 
 PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm}
 
@@ -37,7 +38,9 @@ class Meter(TorchDispatchMode):
 
 def test_few_large_calls_in_little_memory_and_no_waits(monkeypatch):
     """A meta tensor has no values, so any step that waited to read one would raise."""
-    monkeypatch.setattr(kernel, "are_real", lambda *tensors: True)  # a custom op would skip its body on this device
+    # With no custom op in front, which would hide their calls and skip their bodies on this device.
+    monkeypatch.setattr(pairwise, "pair_scores", bind(4, pairwise._scores, pairwise._scores_backward, None))
+    monkeypatch.setattr(pairwise, "pair_values", bind(3, pairwise._values, pairwise._values_backward, None))
     layer = Translution(192, 3, (14, 14), class_token=True, backend="torch", device="meta")
     x = torch.empty(8, 197, 192, device="meta", requires_grad=True)
     with Meter([x, *layer.parameters()]) as meter:

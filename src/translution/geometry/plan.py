@@ -102,9 +102,7 @@ def plan_pairs(geometry: Geometry, region: Region, workload: Workload | None = N
 
 
 def _plan(geometry: Geometry, region: Region, workload: Workload | None) -> PairPlan:
-    is_sequence = len(geometry.axes) == 1 and geometry.axes[0].sharing in ("none", "clip", "log")
-    find = _sequence_runs if is_sequence and not geometry.class_token and len(region.keys) == 1 else _grid_runs
-    runs, modes = find(geometry, region), {axis.sharing for axis in geometry.axes}
+    runs, modes = _runs(geometry, region), {axis.sharing for axis in geometry.axes}
     if workload is None or not len(runs) or "wrap" in modes or not modes & {"clip", "log"}:
         return PairPlan(geometry, region, np.ascontiguousarray(runs), ())
     far = _far_rows(geometry, region, runs, workload)
@@ -113,18 +111,7 @@ def _plan(geometry: Geometry, region: Region, workload: Workload | None) -> Pair
     return PairPlan(geometry, region, np.ascontiguousarray(near), far)
 
 
-def _sequence_runs(geometry: Geometry, region: Region) -> Ints:
-    """Each offset is one run, and rows rise with the offsets. Lengths vary from step to step, so this must be quick."""
-    axis, (queries, keys), shift = geometry.axes[0], region.shape, region.queries[0] - region.keys[0][0]
-    reach = max(region.queries[1], region.keys[0][1]) if axis.max_distance is None else axis.max_distance
-    lowest, highest = max(shift - keys + 1, 0 if geometry.causal else -reach), min(shift + queries - 1, reach)
-    offset = np.arange(lowest, highest + 1 if queries and keys else lowest)
-    query, key = np.maximum(offset - shift, 0), np.maximum(shift - offset, 0)
-    row = axis.row(offset) - axis.half * geometry.causal
-    return np.array([row, query, key, np.minimum(queries - query, keys - key)]).T
-
-
-def _grid_runs(geometry: Geometry, region: Region) -> Ints:
+def _runs(geometry: Geometry, region: Region) -> Ints:
     parts, seen = [], 0
     for span in region.keys:
         part = _span_runs(geometry, region, span)

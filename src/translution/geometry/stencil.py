@@ -21,11 +21,6 @@ class Stencil(NamedTuple):
     prefix: int  # class and register tokens, which come before the grid and have no neighbours
 
     @staticmethod
-    def empty(geometry: Geometry) -> "Stencil":
-        """The zero offset alone, on a grid of any rank."""
-        return Stencil((0,) * len(geometry.axes), (0,) * len(geometry.axes), geometry.causal, int(geometry.class_token))
-
-    @staticmethod
     def of_radius(geometry: Geometry, radius: int | Sequence[int | None] | None, default: int) -> "Stencil":
         given = per_axis("radius", radius, len(geometry.axes))
         radii = [default if size is None else checks.integer("radius", size, 0) for size in given]
@@ -45,20 +40,17 @@ class Stencil(NamedTuple):
     @property
     def offsets(self) -> list[tuple[int, ...]]:
         """The offset of each row of a weight: row-major over the box, from the zero offset on if causal."""
-        box = [*product(*[range(-ahead, behind + 1) for behind, ahead in zip(self.behind, self.ahead, strict=True)])]
-        return box[self.skipped :]
+        box = product(*[range(-ahead, behind + 1) for behind, ahead in zip(self.behind, self.ahead, strict=True)])
+        return [offset for offset in box if not self.causal or offset >= (0,) * len(offset)]
 
     @property
     def skipped(self) -> int:
         """How many offsets of the box lie in a causal layer's future."""
-        count = 0
-        for size, ahead in zip(self.shape, self.ahead, strict=True):
-            count = count * size + ahead
-        return count * self.causal
+        return math.prod(self.shape) - len(self.offsets)
 
 
 def _checked(geometry: Geometry, behind: list[int], ahead: list[int], given: str) -> Stencil:
-    if len(geometry.axes) > MAX_AXES:
+    if len(geometry.axes) > MAX_AXES and any(behind + ahead):
         raise ValueError(f"{given} needs a grid of at most {MAX_AXES} axes, got {geometry.grid}")
     for axis, *sides in zip(geometry.axes, behind, ahead, strict=True):
         if axis.max_distance is not None and max(sides) > axis.max_distance:

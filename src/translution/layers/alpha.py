@@ -7,11 +7,10 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry
-from translution.geometry.rules import Span
 from translution.layers import alpha_step
 from translution.layers.core.base import Grid
 from translution.layers.core.cache import Cache
-from translution.layers.core.call import NO_EXTRAS, Extras
+from translution.layers.core.softmax import NO_EXTRAS, Extras
 from translution.layers.core.tables import TranslutionBase
 from translution.ops import relative_attention
 from translution.ops.relative.definition import split_heads
@@ -93,7 +92,7 @@ class AlphaTranslution(TranslutionBase):
         source_grid: Grid | None = None,
         source_mask: Tensor | None = None,
         cache: Cache | None = None,
-        queries: Span | None = None,
+        queries: tuple[int, int] | None = None,
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""

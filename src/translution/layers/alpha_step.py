@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
 
-from translution.layers.core.call import Call
+from translution.layers.core.softmax import Call
 from translution.ops import library, native
 from translution.ops.kernel import are_real
 from translution.ops.relative import step

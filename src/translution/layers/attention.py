@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry
-from translution.geometry.rules import Span, is_unset
+from translution.geometry.rules import is_unset
 from translution.geometry.stencil import Stencil
 from translution.layers.core.base import Grid
 from translution.layers.core.cache import Cache
-from translution.layers.core.call import NO_EXTRAS, Extras
-from translution.layers.core.softmax import SoftmaxMixer
+from translution.layers.core.softmax import NO_EXTRAS, Extras, SoftmaxMixer
 from translution.layers.rivals.positions import POSITION_TERMS, sharing_of
 from translution.ops import BACKENDS, rope
 from translution.ops.relative.definition import split_heads
@@ -58,7 +57,7 @@ class Attention(SoftmaxMixer):
         if position == "swin" and not all(axis.any_length for axis in geometry.axes):
             self.supports = tuple(ability for ability in self.supports if ability != "larger")
         taps = None if is_unset(taps) else taps
-        self.stencil = Stencil.empty(geometry) if taps is None else Stencil.of_taps(geometry, taps)
+        self.stencil = Stencil.of_taps(geometry, 1 if taps is None else taps)
         self.widths, self.backend = (self.inner, *[self.kv_inner] * 2), checks.one_of("backend", backend, BACKENDS)
         self.proj = nn.Linear(dim, sum(self.widths), bias=False, device=device, dtype=dtype)
         self.out = nn.Linear(self.inner, dim, device=device, dtype=dtype)
@@ -79,13 +78,17 @@ class Attention(SoftmaxMixer):
         mask: Tensor | None = None,
         grid: Grid | None = None,
         cache: Cache | None = None,
-        queries: Span | None = None,
+        queries: tuple[int, int] | None = None,
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
         call = self._prepare(x, mask, grid, cache, queries, extras)
-        features, window = call.window(self.proj(call.inputs[0]), self.stencil, self.widths, self.head_dim * self.rope)
-        qkv = window_sum(features, self.conv_weight, window)  # with no taps and no RoPE, it only splits them
+        features = self.proj(call.inputs[0])
+        if self.conv_weight is None and not self.rope:
+            qkv = features.split_with_sizes(self.widths, 2)
+        else:
+            features, window = call.window(features, self.stencil, self.widths, self.head_dim * self.rope)
+            qkv = window_sum(features, self.conv_weight, window)
         problem = call.problem(self.head_dim**-0.5, [split_heads(part, self.head_dim) for part in qkv])
         mixed = relative_attention(problem) if self.relative is None else in_blocks(self.relative.attend, problem)
         return call.result(self.out(mixed.dense), mixed.weights)

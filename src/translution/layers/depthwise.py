@@ -7,13 +7,11 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry
-from translution.geometry.rules import Span
 from translution.geometry.stencil import Stencil
 from translution.layers.core.base import Grid
 from translution.layers.core.cache import Cache
-from translution.layers.core.call import NO_EXTRAS, Extras
-from translution.layers.core.softmax import SoftmaxMixer
-from translution.ops import BACKENDS, dispatch, relative_attention
+from translution.layers.core.softmax import NO_EXTRAS, Extras, SoftmaxMixer
+from translution.ops import BACKENDS, relative_attention
 from translution.ops.relative.definition import split_heads
 from translution.ops.window.operator import window_sum
 
@@ -95,14 +93,14 @@ class DepthwiseTranslution(SoftmaxMixer):
         grid: Grid | None = None,
         source: None = None,
         cache: Cache | None = None,
-        queries: Span | None = None,
+        queries: tuple[int, int] | None = None,
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`, but it refuses a `source`."""
         if source is not None:
             raise ValueError("DepthwiseTranslution takes no source; Translution and AlphaTranslution do")
         call = self._prepare(x, mask, grid, cache, queries, extras)
-        dispatch.check_native(self.backend, x := call.inputs[0])
+        x = call.inputs[0]
 
         # Each feature gains its neighbours', and RoPE turns Q and K.
         features, window = call.window(self.proj(x), self.stencil, self.widths, self.head_dim * self.rope)

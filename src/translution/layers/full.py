@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from translution.geometry import Geometry
-from translution.geometry.rules import Span
 from translution.layers.core.base import Grid
 from translution.layers.core.cache import Cache
-from translution.layers.core.call import NO_EXTRAS, Extras
+from translution.layers.core.softmax import NO_EXTRAS, Extras
 from translution.layers.core.tables import TranslutionBase
 from translution.ops import relative_attention
 from translution.ops.relative.definition import split_heads
@@ -97,7 +96,7 @@ class Translution(TranslutionBase):
         source_grid: Grid | None = None,
         source_mask: Tensor | None = None,
         cache: Cache | None = None,
-        queries: Span | None = None,
+        queries: tuple[int, int] | None = None,
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. `cache`, `queries` and `extras` serve the built-in models, and may change.

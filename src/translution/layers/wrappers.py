@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.layers.core.base import Mixer
-from translution.layers.core.call import Extras
-from translution.layers.core.softmax import SoftmaxMixer
+from translution.layers.core.softmax import Extras, SoftmaxMixer
 from translution.layers.core.tables import TranslutionBase
 
 BLOCKED = -1e4  # an additive mask at or below this leaves a pair out

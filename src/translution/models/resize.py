@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from translution.checks import one_of
 from translution.geometry import Geometry
-from translution.geometry.axis import Axis
+from translution.geometry.rules import Axis
 from translution.layers.spec import MixerSpec
 from translution.models.build import assemble, build_empty
 from translution.models.config import ModelConfig, TextConfig, ViTConfig, per_axis

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 Function = Callable[..., Any]
+Maybe = Tensor | None
 
 # Plans keep tensors on the device between calls, which a CUDA graph of the compiler's would free or overwrite.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
@@ -40,7 +41,7 @@ def bind(
     forward: Function,
     backward: Function,
     stand_in: Function | Op | None,
-    suits: Function = lambda *arguments: True,
+    suits: Function = lambda first, *others: first is None or not first.is_meta,
 ) -> Function:
     """A kernel as a differentiable function of `count` tensors or Nones, and then any options.
 
@@ -53,8 +54,8 @@ def bind(
             With None the caller has asked `are_real`, and `backward` is itself differentiable.
     """
     stock: Any = stand_in
-    stock_backward: Any = None
-    if is_op := isinstance(stand_in, Op):
+    stock_backward: Function = partial(_vjp, stand_in)
+    if isinstance(stand_in, Op):
         stock, stock_backward = _register(stand_in, count, forward, backward)
 
     class Node(torch.autograd.Function):
@@ -70,16 +71,13 @@ def bind(
         def backward(ctx: Any, *grads: Tensor) -> Any:
             saved, rest = ctx.saved_tensors, [None] * len(ctx.options)
             tensors, memo = saved[:count], Memo(ctx.needs_input_grad, [*saved[count:]])
-            if stock is None or (not torch.is_grad_enabled() and are_real(*grads)):
+            batched = not all(grad is None or torch._C._has_storage(grad) for grad in grads)
+            if stock is None or (not torch.is_grad_enabled() and not batched and are_real(*grads)):
                 try:
                     return *backward(memo, grads, *tensors, *ctx.options), *rest
                 except KernelError as error:
-                    if is_op:
-                        raise
                     warn_of_failed_build(error)
-            arguments = *tensors, *ctx.options
-            found = stock_backward(*grads, *arguments) if is_op else _vjp(stock, grads, tensors, ctx.options)
-            return *_in_places(found, tensors), *rest
+            return *_in_places(stock_backward(grads, tensors, ctx.options), tensors), *rest
 
     def call(*arguments: Any) -> Any:
         if stock is not None and not (are_real(*arguments[:count]) and suits(*arguments)):
@@ -87,20 +85,18 @@ def bind(
         try:
             return Node.apply(*arguments) if torch.is_grad_enabled() else forward(None, *arguments)
         except KernelError as error:
-            if is_op:
-                raise
             warn_of_failed_build(error)
         return stock(*arguments)
 
     return call
 
 
-def are_real(*tensors: Tensor | None) -> bool:
+def are_real(*tensors: Maybe) -> bool:
     """Whether these hold data, with no compiler, tracer, `torch.func`, dispatch mode or forward mode at work."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
     for x in tensors:  # a generator costs more than this loop, at every step of decoding
-        if x is not None and (type(x) not in _PLAIN or x.is_meta or not x.numel() or not torch._C._has_storage(x)):
+        if x is not None and (type(x) not in _PLAIN or not x.numel()):
             return False
     return not torch._C._len_torch_dispatch_stack() and forward_ad._current_level < 0
 
@@ -121,12 +117,12 @@ def warn_once(name: str, reason: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _in_places(grads: Sequence[Tensor | None], tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _in_places(grads: Sequence[Maybe], tensors: Sequence[Maybe]) -> list[Maybe]:
     found = iter(grads)
     return [None if x is None else next(found) for x in tensors]
 
 
-def _vjp(stock: Function, grads: Sequence[Tensor], tensors: Sequence[Any], options: Sequence[Any]) -> Sequence[Tensor]:
+def _vjp(stock: Any, grads: Sequence[Tensor], tensors: Sequence[Any], options: Sequence[Any]) -> Sequence[Tensor]:
     """The gradients of the tensors that are present. Fresh views keep apart those computed from each other."""
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
@@ -147,22 +143,19 @@ def _register(op: Op, count: int, forward: Function, backward: Function) -> tupl
         tensors = ctx.saved_tensors
         return *_in_places(gradients(grad, *tensors, *ctx.options), tensors), *[None] * len(ctx.options)
 
-    def refuse(ctx: Any, *grads: Any) -> None:
-        raise RuntimeError("only backend='reference' has second derivatives")
-
     gradients = _define(
         f"{op.name}_backward(Tensor grad, {op.schema}) -> Tensor[]",
         lambda grad, *arguments: [x for x in backward(None, (grad,), *arguments) if x is not None],
         lambda grad, *arguments: [x.new_empty(x.shape) for x in arguments[:count] if x is not None],
         lambda ctx, inputs, output: None,
-        refuse,
+        partial(_refuse, "second"),
     )
-    run = _define(f"{op.name}({op.schema}) -> Tensor", lambda *all: forward(None, *all), op.fake, save, differentiate)
-    return run, gradients
+    run = _define(f"{op.name}({op.schema}) -> Tensor", partial(forward, None), op.fake, save, differentiate)
+    return run, lambda grads, tensors, options: gradients(*grads, *tensors, *options)
 
 
-def _refuse_forward_mode(*_: Any) -> None:
-    raise RuntimeError("only backend='reference' has forward-mode derivatives")
+def _refuse(kind: str, *_: Any) -> None:
+    raise RuntimeError(f"only backend='reference' has {kind} derivatives")
 
 
 def _define(schema: str, body: Function, fake: Function, save: Function, derivative: Function) -> Function:
@@ -176,7 +169,7 @@ def _define(schema: str, body: Function, fake: Function, save: Function, derivat
     class Transformable(torch.autograd.Function):
         setup_context: Any = staticmethod(save)
         backward: Any = staticmethod(derivative)
-        jvp: Any = staticmethod(_refuse_forward_mode)
+        jvp: Any = staticmethod(partial(_refuse, "forward-mode"))
 
         @staticmethod
         def forward(*inputs: Any) -> Any:
@@ -197,7 +190,7 @@ def _define(schema: str, body: Function, fake: Function, save: Function, derivat
             raise RuntimeError("torch.jit.trace cannot trace a layer with tables; use torch.export.export")
         for x in inputs:
             if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:  # the op would drop it
-                _refuse_forward_mode()
+                _refuse("forward-mode")
         transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
         return Transformable.apply(*inputs) if transformed else op(*inputs)
 

@@ -14,17 +14,10 @@ def check_width(head_dim: int, rank: int) -> None:
         raise ValueError(f"RoPE on {rank} axes needs an even head_dim of at least {2 * rank}, got {head_dim}")
 
 
-def angles(
-    grid: tuple[int, ...],
-    class_token: bool,
-    start: int,
-    count: int,
-    half: int,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> Tensor:
+def angles(grid: tuple[int, ...], prefix: int, start: int, count: int, half: int, like: Tensor) -> Tensor:
     """(count, half), for the tokens from number `start` on. The axes share them evenly, in order."""
-    position = (torch.arange(start, start + count, device=device) - int(class_token)).clamp(min=0)
+    device, dtype = like.device, torch.promote_types(like.dtype, torch.float32)
+    position = (torch.arange(start, start + count, device=device) - prefix).clamp(min=0)
     parts = []
     for axis, coordinate in enumerate(coordinates(position, (_ENDLESS, *grid[1:]))):
         share = half // len(grid) + (axis < half % len(grid))
@@ -32,13 +25,13 @@ def angles(
     return torch.cat(parts, 1)
 
 
-def rotate(q: Tensor, k: Tensor, grid: tuple[int, ...], class_token: bool, start: int) -> tuple[Tensor, Tensor]:
+def rotate(q: Tensor, k: Tensor, grid: tuple[int, ...], prefix: int, start: int) -> tuple[Tensor, Tensor]:
     """Turns (batch, heads, tokens, head_dim) queries and keys whose first token has the number `start`.
 
-    Channel `t` pairs with `t + head_dim // 2`. A class token is not turned, and nor is an odd head's last channel.
+    Channel `t` pairs with `t + head_dim // 2`. The `prefix` tokens are not turned, nor an odd head's last channel.
     """
-    half, precise = q.shape[-1] // 2, torch.promote_types(q.dtype, torch.float32)
-    turns = angles(grid, class_token, start, max(q.shape[-2], k.shape[-2]), half, q.device, precise)
+    half = q.shape[-1] // 2
+    turns = angles(grid, prefix, start, max(q.shape[-2], k.shape[-2]), half, q)
     cosines, sines = turns.cos().to(q.dtype), turns.sin().to(q.dtype)
 
     def turn(x: Tensor) -> Tensor:

@@ -101,6 +101,8 @@ class Mixer(nn.Module):
         return Region(sizes, (seen + start, seen + stop), ((0 if cache is None else cache.start, seen + new),))
 
     def _check_size(self, grid: tuple[int, ...]) -> None:
+        if "larger" in self.supports and "smaller" in self.supports:
+            return
         for size, axis in zip(grid, self.geometry.axes, strict=True):
             if "larger" not in self.supports and size > axis.size:
                 self.require("larger", f", {tuple(grid)} against {self.geometry.grid}")
@@ -119,6 +121,11 @@ class Mixer(nn.Module):
         check_mask("mask", mask, x, tokens, tokens)
         present = mask if mask.ndim == 2 else mask.any(1) | mask.any(2)
         return x.where(present[:, tokens - x.shape[1] :, None], 0)
+
+
+def token_span(x: Tensor, start: int, stop: int) -> Tensor:
+    """Along the last axis but one. It is a copy, as a slice's strides tie an export from one example to that batch."""
+    return x[..., start:stop, :].clone(memory_format=torch.contiguous_format)
 
 
 def head_width(dim: int, heads: int, head_dim: int | None) -> int:

@@ -19,11 +19,14 @@ class Cache:
     def extend(self, features: Sequence[Tensor | None], keep: int | None) -> list[Any]:
         """Each of `features`, which have the tokens on the last axis but one, after its held tokens. None stays None.
 
-        Afterwards the cache holds the last `keep` tokens, or all. A tensor that is given twice is held once.
+        Afterwards the cache holds the last `keep` tokens, or all. A tensor that comes twice in a row is held once.
         """
         new: list[Tensor] = []
+        places = []  # of each feature among the new
         for x in features:
-            new += [] if x is None or any([x is other for other in new]) else [x]  # noqa: C419 - for torch.compile
+            if x is not None and not (new and x is new[-1]):
+                new.append(x)
+            places.append(None if x is None else len(new) - 1)
         held, count = self.seen - self.start, new[0].shape[-2]
         full = not self._buffers or self.seen + count - self._origin > _same_batch(self._buffers[0], new[0]).shape[-2]
         if full or torch.is_grad_enabled():  # autograd keeps what earlier calls returned
@@ -33,9 +36,9 @@ class Cache:
             self._write(old, self.start)
         self._write(new, self.seen)
         self.seen += count
-        views = [*zip([None, *new], [None, *self._view(self.start, self.seen)], strict=True)]
+        views = self._view(self.start, self.seen)
         self.start = self.start if keep is None else max(self.start, self.seen - keep)
-        return [view for x in features for given, view in views if given is x]
+        return [None if place is None else views[place] for place in places]
 
     def recent(self, name: Hashable, x: Tensor, count: int) -> Tensor:
         """The (batch, tokens, width) `x` after the last `count` tokens that came under this name."""

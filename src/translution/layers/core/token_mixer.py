@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from translution.geometry import Geometry, Region
-from translution.layers.core.base import Grid, Mixer
+from translution.layers.core.base import Grid, Mixer, token_span
 from translution.layers.core.cache import Cache
 
 Features = dict[str, Tensor]  # per-token tensors by name, with the tokens on the last axis but one
@@ -106,7 +106,7 @@ class TokenMixer(Mixer):
 def query_rows(x: Tensor, region: Region) -> Tensor:
     """The queries' part of a tensor that has the region's keys on its last axis but one."""
     (start, stop), first = region.queries, region.keys[0][0]
-    return x if stop - start == x.shape[-2] else x[..., start - first : stop - first, :]
+    return x if stop - start == x.shape[-2] else token_span(x, start - first, stop - first)
 
 
 def zero_padded(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -23,7 +23,7 @@ class FNet(TokenMixer):
         return "every frequency sums over all tokens"
 
     def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...]) -> Tensor:
-        if not len(x):  # which the transforms refuse
+        if not x.shape[0]:  # which the transforms refuse
             return x.clone()
         if mask is None:
             return torch.fft.fft2(precise(x)).real.to(x.dtype)

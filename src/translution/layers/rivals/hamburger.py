@@ -41,7 +41,7 @@ class Hamburger(TokenMixer):
 
     def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...]) -> Tensor:
         z = precise(zero_padded(self.proj(x).relu(), mask))  # a row of zeros gets zero codes, and so moves nothing
-        start = precise(self.start).expand(len(x), -1, -1)
+        start = precise(self.start).expand(x.shape[0], -1, -1)
         with no_autocast(x):
             codes, dictionary = factorise(z.detach(), torch.rand_like(start) if self.training else start, self.updates)
             rebuilt = _improved(codes, z, dictionary) @ dictionary.mT

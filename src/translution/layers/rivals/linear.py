@@ -52,8 +52,8 @@ class Linformer(_LinearCost):
         x = features["x"]  # zero under the mask, and so in the keys and values too
         q, k, v = self.proj(x).chunk(3, -1)
         for_keys, for_values = self.compress[..., self._slots(region, x.device)[1]]
-        parts = query_rows(q, region), for_keys.expand(len(x), -1, -1) @ k, for_values.expand(len(x), -1, -1) @ v
-        q, k, v = (split_heads(part, self.head_dim) for part in parts)
+        k, v = (torch.bmm(matrix.expand(x.shape[0], -1, -1), y) for matrix, y in ((for_keys, k), (for_values, v)))
+        q, k, v = (split_heads(part, self.head_dim) for part in (query_rows(q, region), k, v))
         rate = self.dropout if self.training else 0.0
         return self.out(join_heads(F.scaled_dot_product_attention(q, k, v, dropout_p=rate)))
 

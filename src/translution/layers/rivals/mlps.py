@@ -77,7 +77,7 @@ class _TokenMatrix(_BySlot):
             matrix = self.weight if region.shape == self.weight.shape else self.weight[queries][:, keys]
         if self.causal:
             matrix = matrix * (queries[:, None] >= keys)
-        return torch.baddbmm(self.bias[queries, None], matrix.expand(len(x), -1, -1), x)
+        return torch.baddbmm(self.bias[queries, None], matrix.expand(x.shape[0], -1, -1), x)
 
 
 class ResMLP(_TokenMatrix):

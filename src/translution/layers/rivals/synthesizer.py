@@ -7,11 +7,9 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry
-from translution.geometry.rules import Span
 from translution.layers.core.base import Grid
 from translution.layers.core.cache import Cache
-from translution.layers.core.call import NO_EXTRAS, Extras
-from translution.layers.core.softmax import SoftmaxMixer
+from translution.layers.core.softmax import NO_EXTRAS, Extras, SoftmaxMixer
 from translution.ops.relative import pairwise
 from translution.ops.relative.definition import Attended, Problem, split_heads
 from translution.ops.relative.operator import in_blocks
@@ -115,7 +113,7 @@ class Synthesizer(SoftmaxMixer):
         mask: Tensor | None = None,
         grid: Grid | None = None,
         cache: Cache | None = None,
-        queries: Span | None = None,
+        queries: tuple[int, int] | None = None,
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
@@ -134,5 +132,5 @@ class Synthesizer(SoftmaxMixer):
         if self.shares is not None:
             shares = self.shares.softmax(0)[..., None, None]
             scores = sum((term * share for term, share in zip(terms[1:], shares[1:], strict=True)), scores * shares[0])
-        scores = scores.expand(len(x), -1, -1, -1).to(v.dtype).contiguous()
+        scores = scores.expand(x.shape[0], -1, -1, -1).to(v.dtype).contiguous()
         return pairwise.weigh_values(problem, pairwise.softmax(problem, scores))

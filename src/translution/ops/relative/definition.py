@@ -91,8 +91,11 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
     """(batch, tokens, heads × head_dim) as (batch, heads, tokens, head_dim)."""
     batch, tokens, width = x.shape
+    if tokens == 1:  # in decoding, each call costs more than its arithmetic
+        return x.view(batch, width // head_dim, 1, head_dim)
     return x.view(batch, tokens, width // head_dim, head_dim).transpose(1, 2)
 
 
 def join_heads(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(2)
+    batch, heads, tokens, head_dim = x.shape
+    return (x if tokens == 1 else x.transpose(1, 2)).reshape(batch, tokens, heads * head_dim)

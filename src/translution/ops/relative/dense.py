@@ -72,4 +72,4 @@ def _run(scale: float, **tensors: Tensor | None) -> None:
     native.check(library.kernels().dense(ctypes.byref(call)), held["q"])
 
 
-_attend = bind(9, _forward, _backward, lambda *all: pairwise.attend(Problem(*all[9][:3], *all[:9]))[:2])
+_attend = bind(9, _forward, _backward, lambda *given: pairwise.attend(Problem(*given[9][:3], *given[:9]))[:2])

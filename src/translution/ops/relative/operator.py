@@ -1,7 +1,6 @@
 """`relative_attention`, the choice of the path that computes it, and the blocks that a long input runs in."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,30 +13,24 @@ from translution.ops.relative.definition import Attended, Problem
 
 PIECE = 256  # tokens
 
-Path = Callable[[Problem], Attended]
-
 
 def relative_attention(problem: Problem) -> Attended:
     """What `definition.attend` computes, by the fastest path that applies."""
-    return choose_path(problem)(problem)
-
-
-def choose_path(problem: Problem) -> Path:
     if not problem.has_tables and not problem.need_weights and problem.backend != "reference":
         if not attention.builds_mask(problem.pairs):
-            return attention.attend
-        return compiled.attend if compiled.supports(problem) else partial(in_blocks, attention.attend)
+            return attention.attend(problem)
+        return compiled.attend(problem) if compiled.supports(problem) else in_blocks(attention.attend, problem)
     if (torch.compiler.is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export():
-        return definition.attend
+        return definition.attend(problem)
     if problem.backend == "reference":
-        return partial(in_blocks, definition.attend)
+        return in_blocks(definition.attend, problem)
     for path in (step, far_field, compiled):
         if path.supports(problem):
-            return path.attend
-    return partial(in_blocks, dense.attend if dense.supports(problem) else pairwise.attend)
+            return path.attend(problem)
+    return in_blocks(dense.attend if dense.supports(problem) else pairwise.attend, problem)
 
 
-def in_blocks(attend: Path, problem: Problem) -> Attended:
+def in_blocks(attend: Callable[[Problem], Attended], problem: Problem) -> Attended:
     """Joins `attend`'s results over the blocks of the problem's region.
 
     Where blocks reach many keys, backward recomputes them one at a time, so that no tokens × tokens tensor is kept.

@@ -111,7 +111,7 @@ def _run_triton(form: Form, name: str) -> list[Any]:
         return triton.run(form)
     except KernelError as error:
         if name != "auto":
-            raise
+            raise RuntimeError(f"backend='triton' cannot run: {error}") from error
         warn_of_failed_build(error)
     return portable.run(form)
 

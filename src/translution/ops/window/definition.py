@@ -16,6 +16,7 @@ from torch import Tensor
 from translution.geometry.rules import Span
 from translution.geometry.stencil import Stencil
 from translution.ops import rope
+from translution.ops.kernel import Maybe
 from translution.ops.relative.definition import join_heads, split_heads
 
 # From queries of (queries, 1) and their keys of (queries, offsets) to whether each pair takes part, for each example.
@@ -62,17 +63,18 @@ def on_padded_grid(x: Tensor, window: Window) -> Tensor:
     return F.pad(x.unflatten(1, window.grid), (0, 0, *[side for pair in sides for side in pair]))
 
 
-def window_sum(x: Tensor, weight: Any, base: Any, gate: Any, window: Window, add_up: Any = sum_by_shifts) -> Any:
-    (start, stop), first, sums = window.outputs, window.stencil.prefix, None
+def window_sum(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window, add_up: Any = sum_by_shifts) -> Any:
+    (start, stop), first = window.outputs, window.stencil.prefix
+    sums: Any = None
     if weight is not None:
         x = x if gate is None else x.to(gate.dtype)
         sums = add_up(x[:, first:], weight.to(x.dtype), window)
         sums = (F.pad(sums, (0, 0, first, 0)) if first else sums)[:, start:stop]
-    if gate is not None:
+    if base is not None and gate is not None:
         return (base + gate * sums,)
     x = x if stop - start == x.shape[1] else x[:, start:stop]
     parts = (x if sums is None else x + sums).split_with_sizes(window.widths, 2)
     if not window.head_dim:
         return parts
     q, k = split_heads(parts[0], window.head_dim), split_heads(parts[1], window.head_dim)
-    return *map(join_heads, rope.rotate(q, k, window.grid, bool(first), window.position + start)), *parts[2:]
+    return *map(join_heads, rope.rotate(q, k, window.grid, first, window.position + start)), *parts[2:]

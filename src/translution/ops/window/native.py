@@ -11,21 +11,20 @@ from torch import Tensor
 
 from translution.geometry.stencil import MAX_AXES, Stencil
 from translution.ops import library, native
+from translution.ops.kernel import Maybe
 from translution.ops.window.definition import Window
 
 
-def forward(x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> tuple[Tensor, ...]:
-    shape = x.shape[0], window.outputs[1] - window.outputs[0]
-    parts = tuple([x.new_empty((*shape, width)) for width in window.widths])
+def forward(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> tuple[Tensor, ...]:
+    batch, count, widths = x.shape[0], window.outputs[1] - window.outputs[0], window.widths
+    parts = tuple([x.new_empty((batch, count, width)) for width in widths])
     _run(x, weight, None, window, parts, {} if gate is None else {"base": base, "gate": gate})
     return parts
 
 
-def backward(grads: Sequence[Tensor], x: Tensor, weight: Any, gate: Any, window: Window) -> tuple[Any, ...]:
+def backward(grads: Sequence[Tensor], x: Tensor, weight: Maybe, gate: Maybe, window: Window) -> tuple[Maybe, ...]:
     """The gradients of `x`, `weight` and `gate`."""
-    x_grad, weight_grad, gate_grad = (
-        None if each is None else each.new_empty(each.shape) for each in (x, weight, gate)
-    )
+    x_grad, weight_grad, gate_grad = (None if y is None else y.new_empty(y.shape) for y in (x, weight, gate))
     gating = {} if gate is None else {"gate": gate, "gate_grad": gate_grad}
     _run(x, weight, weight_grad, window, grads, {"x_grad": x_grad, **gating})
     return x_grad, weight_grad, gate_grad
@@ -42,7 +41,7 @@ def _template(stencil: Stencil, grid: tuple[int, ...], outputs: Any, widths: tup
     return call
 
 
-def _run(x: Tensor, weight: Any, weight_grad: Any, window: Window, parts: Any, others: dict[str, Any]) -> None:
+def _run(x: Tensor, weight: Maybe, weight_grad: Maybe, window: Window, parts: Any, others: dict[str, Any]) -> None:
     template, held = _template(*window[:5]), []
     call, weight = type(template).from_buffer_copy(template), None if weight is None else weight.contiguous()
     (call.batch, call.tokens, _), call.position, call.threads = x.shape, window.position, torch.get_num_threads()

@@ -12,33 +12,40 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from translution.geometry.stencil import MAX_AXES, Stencil
 from translution.ops import dispatch
-from translution.ops.kernel import bind, under_compile, warn_once
+from translution.ops.kernel import Maybe, bind, under_compile, warn_once
 from translution.ops.native import FLOAT32_OR_64, takes
 from translution.ops.pairs.triton import DTYPES, unsupported
 from translution.ops.window import definition, native
 from translution.ops.window.definition import Window
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+_count_offsets = cache(lambda stencil: len(stencil.offsets))
 _MOST_TRITON_TAPS = 64  # past this, the partial sums of the weight's gradient would outgrow the input
 
 
-def window_sum(x: Tensor, weight: Any, window: Window, *, base: Any = None, gate: Any = None) -> tuple[Tensor, ...]:
+def window_sum(
+    x: Tensor, weight: Maybe, window: Window, *, base: Maybe = None, gate: Maybe = None
+) -> tuple[Tensor, ...]:
     return _window_sum(x, weight, base, gate, window)
 
 
-def _stock(x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> tuple[Tensor, ...]:
+def _stock(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> tuple[Tensor, ...]:
     """Inductor fuses the definition's shifts, and would compile a convolution's backward pass anew for each length."""
-    plain = window.backend == "reference" or window.sees is not None or under_compile() or 0 in window.grid
+    dispatch.check_native(window.backend, x)
+    plain = window.backend == "reference" or window.sees is not None or under_compile()
+    plain = plain or 0 in window.grid or len(window.grid) > MAX_AXES  # these have no convolution
     return definition.window_sum(x, weight, base, gate, window, definition.sum_by_shifts if plain else _convolve)
 
 
 def _convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
     padded, stencil = definition.on_padded_grid(x, window).movedim(-1, 1), window.stencil
+    if torch.compiler.is_compiling():  # with the channels last, an export from one example is tied to that batch
+        padded = padded.contiguous()
     kernel = F.pad(weight, (0, 0, stencil.skipped, 0)).flip(0).T.reshape(-1, 1, *stencil.shape)
     return _CONVOLVE[len(window.grid) - 1](padded, kernel, groups=len(kernel)).flatten(2).mT
 
 
-def has_kernel(x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> bool:
+def has_kernel(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> bool:
     if (weight is None and not window.head_dim) or window.sees is not None or len(window.grid) > MAX_AXES:
         return False
     if not _wants_triton(x, window):
@@ -74,18 +81,20 @@ def _checked_triton(device: torch.device) -> Any:
     return None if reason else kernels
 
 
-def _forward(_: Any, x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> tuple[Tensor, ...]:
-    shape = math.prod(window.stencil.shape) - window.stencil.skipped, sum(window.widths)
+def _forward(_: Any, x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> tuple[Tensor, ...]:
+    shape = _count_offsets(window.stencil), sum(window.widths)
     if x.shape[2] != shape[1] or (weight is not None and weight.shape != shape):
         given = x.shape if weight is None else weight.shape
         raise ValueError(f"the window's weight and channels must have shape {shape}, got {tuple(given)}")
     outputs = x.shape[0], window.outputs[1] - window.outputs[0], shape[1]
-    if gate is not None and not base.shape == gate.shape == outputs:
+    if base is not None and gate is not None and not base.shape == gate.shape == outputs:
         raise ValueError(f"base and gate must have shape {outputs}, got {tuple(base.shape)} and {tuple(gate.shape)}")
     return (_checked_triton(x.device) if _wants_triton(x, window) else native).forward(x, weight, base, gate, window)
 
 
-def _backward(_: Any, grads: Any, x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> tuple[Any, ...]:
+def _backward(
+    _: Any, grads: Any, x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window
+) -> tuple[Maybe, ...]:
     kernels = _checked_triton(x.device) if _wants_triton(x, window) else native
     x_grad, weight_grad, gate_grad = kernels.backward(grads, x, weight, gate, window)
     return x_grad, weight_grad, None if gate is None else grads[0], gate_grad

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from translution.geometry.stencil import MAX_AXES, Stencil
 from translution.ops import rope
-from translution.ops.kernel import KernelError
+from translution.ops.kernel import KernelError, Maybe
 from translution.ops.pairs.triton.launch import launch
 from translution.ops.pairs.triton.tiles import Constants, ceil_div, power_of_two
 from translution.ops.pairs.upload import is_capturing
@@ -37,7 +37,7 @@ _form = lru_cache(maxsize=256)(Form)
 _failures: dict[tuple[str, Form], str] = {}  # Triton would try a failed compile again at every call
 
 
-def forward(x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> tuple[Tensor, ...]:
+def forward(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> tuple[Tensor, ...]:
     shape = len(x), window.outputs[1] - window.outputs[0]
     dtype = x.dtype if gate is None else gate.dtype if base is None else torch.promote_types(base.dtype, gate.dtype)
     parts = tuple([x.new_empty((*shape, width), dtype=dtype) for width in window.widths])
@@ -45,7 +45,7 @@ def forward(x: Tensor, weight: Any, base: Any, gate: Any, window: Window) -> tup
     return parts
 
 
-def backward(grads: Sequence[Tensor], x: Tensor, weight: Any, gate: Any, window: Window) -> tuple[Any, ...]:
+def backward(grads: Sequence[Tensor], x: Tensor, weight: Maybe, gate: Maybe, window: Window) -> tuple[Maybe, ...]:
     lines, x_grad, sums = x.shape[0] * x.shape[1], x.new_empty(x.shape), None
     parts = tuple([grad.contiguous() for grad in grads])
     if weight is not None:
@@ -55,7 +55,7 @@ def backward(grads: Sequence[Tensor], x: Tensor, weight: Any, gate: Any, window:
     return x_grad, None if sums is None else sums.sum(0), gate_grad
 
 
-def _launch(kernel: str, lines: int, x: Tensor, weight: Any, window: Window, parts: Any, *operands: Any) -> None:
+def _launch(kernel: str, lines: int, x: Tensor, weight: Maybe, window: Window, parts: Any, *operands: Any) -> None:
     (stencil, grid, (start, stop), widths, head_dim, position), tile = window[:6], TILES[kernel]
     w = _form(stencil, widths, head_dim, tile)
     if _failures and (kernel, w) in _failures:
@@ -63,7 +63,7 @@ def _launch(kernel: str, lines: int, x: Tensor, weight: Any, window: Window, par
     turns = None
     if head_dim > 1:
         make: Any = _turns.__wrapped__ if is_capturing(x.device) else _turns  # a graph must own what it reads
-        turns = make((0, *grid[1:]), bool(stencil.prefix), position + start, stop - start, head_dim // 2, x.device)
+        turns = make((0, *grid[1:]), stencil.prefix, position + start, stop - start, head_dim // 2, x.device)
     tensors = [None if each is None else each.contiguous() for each in (x, weight, turns, *operands)]
     sizes = *x.shape[:2], start, stop - start, *grid, *(1,) * (MAX_AXES - len(grid))
     programs = ceil_div(lines, w.lines) * w.blocks
@@ -75,6 +75,6 @@ def _launch(kernel: str, lines: int, x: Tensor, weight: Any, window: Window, par
 
 
 @lru_cache(maxsize=8)
-def _turns(grid: tuple[int, ...], class_token: bool, start: int, count: int, half: int, device: torch.device) -> Tensor:
-    angles = rope.angles(grid, class_token, start, count, half, device, torch.float64)
+def _turns(grid: tuple[int, ...], prefix: int, start: int, count: int, half: int, device: torch.device) -> Tensor:
+    angles = rope.angles(grid, prefix, start, count, half, torch.empty(0, dtype=torch.float64, device=device))
     return torch.stack([angles.cos(), angles.sin()], 1).float()

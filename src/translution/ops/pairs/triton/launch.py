@@ -13,6 +13,7 @@ from translution.ops.pairs.definition import KEYS, QUERIES, TQ, WEIGHTS, XK, XQ,
 from translution.ops.pairs.triton import by_row, by_token, copies, schedule, tuning
 from translution.ops.pairs.triton.schedule import Segments
 from translution.ops.pairs.triton.tiles import Blocks, Tile, Widths, ceil_div, cut, power_of_two
+from translution.ops.pairs.upload import pair_tokens
 
 INTERPRETED = not isinstance(by_row.pair_dots, JITFunction)
 
@@ -85,14 +86,14 @@ class Call:
 
     def pair_dots(self, queries: Side, keys: Side) -> Tensor:
         """(batch, heads, queries, keys)"""
-        count = len(queries.x) * len(keys.x)
+        count, tokens = len(queries.x) * len(keys.x), pair_tokens(self.plan, self.device)
         new = torch.empty if self.plan.pair_count == count else torch.zeros
 
         def attempt(tile: Tile, b: Blocks) -> Tensor:
-            pairs, segments = schedule.by_row(self.plan, self.device, WARPS // tile.warps // b.slabs, 4 * b.group)
+            segments = schedule.by_row(self.plan, self.device, WARPS // tile.warps // b.slabs, 4 * b.group)
             dtype = self.dtype if b.parts == 1 else torch.float32
             dots = new(count, self.heads, b.parts, self.batch, dtype=dtype, device=self.device)
-            arguments = dots, queries.x, keys.x, queries.table, keys.table, segments.spans, *pairs.tokens
+            arguments = dots, queries.x, keys.x, queries.table, keys.table, segments.spans, *tokens
             self._launch(by_row.pair_dots, len(segments.spans) * b.slabs, tile, b, *arguments, self.key_count)
             return dots if b.parts == 1 else dots.sum(2)
 
@@ -115,15 +116,16 @@ class Call:
 
     def table_gradient(self, weights: Tensor, own: Side, partner: Side, table: Tensor) -> Tensor:
         """As `input_gradient`, for the whole table and in its dtype."""
+        tokens = pair_tokens(self.plan, self.device)
 
         def attempt(tile: Tile, b: Blocks) -> Tensor:
             each = b.slabs * b.shares
             # A wide row's partial sums are as large as its gradient, so rows are cut only where there are few.
             wanted = WARPS // tile.warps // each // (1 if each == 1 else 4)
-            pairs, segments = schedule.by_row(self.plan, self.device, wanted, 4 * b.group)
+            segments = schedule.by_row(self.plan, self.device, wanted, 4 * b.group)
             arguments = weights, own.x, partner.x, partner.table, segments.spans
-            indices = pairs.tokens[own.which], pairs.tokens[partner.which], *self._strides(own.which)
-            grad = torch.empty_like(table) if len(pairs.counts) == len(table) else torch.zeros_like(table)
+            indices = tokens[own.which], tokens[partner.which], *self._strides(own.which)
+            grad = torch.empty_like(table) if self.rows == slice(0, len(table)) else torch.zeros_like(table)
             programs = len(segments.spans) * each
             _add_up(
                 grad[self.rows],

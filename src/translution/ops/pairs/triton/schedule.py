@@ -12,7 +12,7 @@ from torch import Tensor
 
 from translution.geometry import PairPlan
 from translution.geometry.plan import Ints
-from translution.ops.pairs.upload import cached, count_from, device_runs, pair_tokens, row_counts, spelled, upload
+from translution.ops.pairs.upload import cached, count_from, device_runs, row_counts, spelled, upload
 
 MOST_SEGMENTS = 128  # of one owner, since one program adds them up
 
@@ -21,13 +21,6 @@ class Segments(NamedTuple):
     spans: Tensor  # (segments, 4), in launch order: owner, start, stop, and the slot that takes the sum
     bounds: Tensor | None  # (owners + 1,): each owner's slots. None if no owner is cut, and slots are owners
     gaps: bool  # whether some owner has no work
-
-
-class Pairs(NamedTuple):
-    """All pairs, sorted by row."""
-
-    tokens: list[Tensor]  # each pair's query, and each pair's key
-    counts: Ints  # pairs in each of `used_rows`
 
 
 class Steps(NamedTuple):
@@ -43,12 +36,11 @@ def used_rows(plan: PairPlan) -> slice:
     return slice(int(plan.runs[0, 0]), int(plan.runs[-1, 0]) + 1)
 
 
-def by_row(plan: PairPlan, device: torch.device, wanted: int, shortest: int) -> tuple[Pairs, Segments]:
-    """The pairs, in about `wanted` segments or more. Long ones launch first, so that short ones fill the tail."""
+def by_row(plan: PairPlan, device: torch.device, wanted: int, shortest: int) -> Segments:
+    """`pair_tokens`, in about `wanted` segments or more. Long ones launch first, so that short ones fill the tail."""
     counts = plan.derived("row counts", lambda: row_counts(plan))
     length = _length(counts, wanted, shortest)
-    segments = cached(plan, ("row segments", length), device, lambda: _cut(counts, length, True, device))
-    return Pairs(pair_tokens(plan, device), counts), segments
+    return cached(plan, ("row segments", length), device, lambda: _cut(counts, length, True, device))
 
 
 def by_token(plan: PairPlan, side: int, group: int, device: torch.device, wanted: int) -> tuple[Steps, Segments]:

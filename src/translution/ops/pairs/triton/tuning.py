@@ -34,14 +34,9 @@ class Job(NamedTuple):
     one_query: bool
 
 
-class Trial(NamedTuple):
-    tile: Tile
-    seconds: dict[Job, float] | None
-
-
 _best: dict[Job, Tile] = {}
 _failures: dict[Hashable, str] = {}  # Triton would try a failed compile again at every call
-_trials: list[Trial] = []
+_trials: list[tuple[Tile, dict[Job, float] | None]] = []
 
 
 def run(job: Job, lines: int, attempt: Attempt) -> Tensor:
@@ -66,7 +61,7 @@ def run(job: Job, lines: int, attempt: Attempt) -> Tensor:
 @contextmanager
 def trying(tile: Tile, seconds: dict[Job, float] | None = None) -> Iterator[None]:
     """For tests and sweeps: every kernel takes this tile if it can. `seconds` gets the time of each that did."""
-    _trials.append(Trial(tile, seconds))
+    _trials.append((tile, seconds))
     try:
         yield
     finally:
