@@ -31,7 +31,6 @@ struct WindowCall {
     Index rank, class_token, causal;
     const void* weight;  // (offsets, parts × width), or null for no sum
     void* weight_grad;
-    const void* newest;    // if given, x moves back by a token first, and takes these (batch, channels) as its last
     Rows x, x_grad;        // a call with x_grad is a backward call
     Rows base;             // forward, with a gate. With no gate the base is x.
     Rows gate, gate_grad;  // with one part only
@@ -290,10 +289,6 @@ class WindowWorker {
 template <class T>
 void run_window(const WindowCall& c) {
   constexpr Index kSmallestTile = 128, kChannelsWorthAThread = 1 << 14;
-  for (Index b = 0; c.newest && b < c.batch; ++b) {
-    for (Index i = 1; i < c.tokens; ++i) std::copy_n(c.x.at<T>(b, i), c.channels(), c.x.at<T>(b, i - 1));
-    std::copy_n(static_cast<const T*>(c.newest) + b * c.channels(), c.channels(), c.x.at<T>(b, c.tokens - 1));
-  }
   Index halo = 0;  // the most tokens that an offset spans
   for (int axis = 0; axis < kAxes; ++axis) halo = halo * c.grid[axis] + std::max(c.behind[axis], c.ahead[axis]);
   const bool backward = c.x_grad.data;
