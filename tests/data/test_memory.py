@@ -18,7 +18,8 @@ began = time.process_time()
 data = open_data(sys.argv[1], DataOptions(tokenizer=sys.argv[2] or None, layout=sys.argv[3] if sys.argv[3:] else None))
 for batch in TrainBatches(data.split("train"), batch_size=64, seed=0).stream(0, 50):
     pass
-print(time.process_time() - began, next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+print(time.process_time() - began)
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 LINE = "the quick brown fox jumps over the lazy dog, again and again too\n"  # 65 bytes
 

@@ -15,7 +15,8 @@ from translution.data.pipeline import Fitted
 from translution.data.recognise import KINDS
 from translution.data.text.tokenizers import HuggingFace, Tokenizer, open_tokenizer
 from translution.formats import Format, Record
-from translution.runs.migration import PositionalCut, migrate_data
+from translution.runs.migration import migrate_data
+from translution.runs.positional import PositionalCut
 from translution.tasks.atomistic import Atomistic
 from translution.tasks.base import LabelledTask
 from translution.tasks.choose import TASKS

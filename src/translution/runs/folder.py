@@ -23,14 +23,8 @@ BEST, BEST_RECORD, LAST = "best", "best.json", "last"
 
 # run.json is removed first, so that a half-removed run is never taken for one that can be resumed.
 _MODEL = ("config.json", "model.safetensors", "data.json", "tokenizer.json", "cut.safetensors")
-_FILES = (
-    RUN,
-    CHECKPOINT,
-    *_MODEL,
-    LOG,
-    f"{BEST}/{BEST_RECORD}",
-    *(f"{own}/{name}" for own in (BEST, LAST) for name in _MODEL),
-)
+_COPIES = tuple(f"{own}/{name}" for own in (BEST, LAST) for name in _MODEL)
+_FILES = (RUN, CHECKPOINT, *_MODEL, LOG, f"{BEST}/{BEST_RECORD}", *_COPIES)
 _EVENTS = f"{TENSORBOARD}/events.out.tfevents.*"
 STAGING = ".writing"
 # A run that replaces another begins in NEXT. Its later names record how far the exchange has come.
