@@ -141,3 +141,11 @@ def test_an_edited_text_keeps_its_held_out_passage(tmp_path, edit):
     for again in (open_data(tmp_path / "b.txt", earlier=run), reopen_data(tmp_path / "b.txt", run)):
         trained, held = sides(again)
         assert len(held & val) > 0.8 * len(val) and not held & (train | trained)
+
+
+@pytest.mark.parametrize("change", [lambda x: x / 255, lambda x: x[..., None].repeat(3, -1)], ids=["unit", "colour"])
+def test_rescaled_or_recoloured_pixels_are_the_same_examples(tmp_path, change):
+    run = open_data(LABELLED["images"].write(tmp_path / "first", FIRST))
+    np.savez(tmp_path / "b.npz", x=change(np.load(run.path)["x"]), y=np.array(FIRST) % 2)
+    again = open_data(tmp_path / "b.npz", earlier=run)
+    assert again.splits["val"].members.tolist() == run.splits["val"].members.tolist()

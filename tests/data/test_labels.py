@@ -169,6 +169,7 @@ def test_other_numbers_settle_what_a_point_means(tmp_path, refused):
     assert prices(tmp_path, ["1.250", "2.500"], ",")[1] == [1.25, 2.5]
     refused(lambda: prices(tmp_path, ["1.25", "3,5"]), "one decimal mark")
     refused(lambda: prices(tmp_path, ["2.5 kg", "300 g"]), "one unit")
+    refused(lambda: prices(tmp_path, ["900", "1.1k"]), "one unit")
 
 
 def test_a_text_that_is_a_columns_usual_name_is_no_header(tmp_path):

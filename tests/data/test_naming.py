@@ -7,7 +7,7 @@ import pytest
 
 from translution.data.naming import Naming
 from translution.data.options import DataOptions
-from translution.data.pipeline import open_data
+from translution.data.pipeline import open_data, reopen_data
 
 NINE = [f"{name}.md" for name in ("api", "data", "faq", "index", "intro", "models", "setup", "training", "usage")]
 
@@ -30,6 +30,7 @@ def grouped(names):
         {"train": ["train/unit testing.txt"], "val": ["holiday/val/a.txt"]},
         {"train": ["train_val.csv"], "test": ["holdout.csv"]},
         {"train": NINE, "test": ["testing.md"]},
+        {"train": ["predators.csv", "sources.csv"], "val": ["eval.csv"], "test": ["held-out.csv"]},
         {"all": NINE},
         {"all": ["bus.txt", "car.txt", "ship.txt", "train.txt"]},
         {"all": ["intro.md", "training.md"]},
@@ -71,13 +72,37 @@ def test_each_reader_keeps_a_test_file_out_of_training(tmp_path):
         assert both.pop("test") and both == alone
 
 
-def test_a_column_of_splits_is_obeyed(tmp_path):
-    names = ["Train"] * 4 + ["dev", "test"]
-    rows = [f"text number {n},{names[n % 6]},{'ab'[n // 6 % 2]}" for n in range(36)]
-    (tmp_path / "a.csv").write_text("\n".join(["text,part,mood", *rows]))
+@pytest.mark.parametrize(
+    ("name", "train", "held", "split"),
+    [
+        ("part", "Train", "dev", "val"),
+        ("Usage", "Training", "PublicTest", "test"),
+        ("is_valid", "False", "True", "val"),
+    ],
+)
+def test_a_column_of_splits_is_obeyed(tmp_path, name, train, held, split):
+    rows = [f"text number {n},{held if n % 6 == 5 else train},{'ab'[n // 6 % 2]}" for n in range(36)]
+    (tmp_path / "a.csv").write_text("\n".join([f"text,{name},mood", *rows]))
     data = open_data(tmp_path / "a.csv")
-    assert {name: len(split) for name, split in data.splits.items()} == {"train": 24, "val": 6, "test": 6}
-    assert data.kind.task.classes == ("a", "b")
+    assert data.splits[split].source.texts == [f"text number {n}" for n in range(5, 36, 6)]
+    assert data.kind.task.classes == ("a", "b") and sum(map(len, data.splits.values())) == 36
+
+
+def test_a_row_without_a_split_beside_rows_with_one_is_a_real_doubt(tmp_path, refused):
+    rows = [f"text number {n},{'ab'[n % 2]},{('train', '', 'test')[n % 3]}" for n in range(36)]
+    (tmp_path / "a.csv").write_text("\n".join(["text,label,set", *rows]))
+    refused(lambda: open_data(tmp_path / "a.csv"), "line 3", "train, val or test")
+
+
+def test_an_array_or_a_frames_key_of_splits_is_obeyed(tmp_path):
+    parts = ["train"] * 16 + ["test"] * 4
+    np.savez(tmp_path / "a.npz", x=np.arange(1280).reshape(20, 8, 8), y=np.arange(20) % 2, split=parts)
+    frames = [f"2\nenergy={n}.5 split={part}\nH 0 0 0\nH 0 0 {1 + n / 100}\n" for n, part in enumerate(parts)]
+    (tmp_path / "a.xyz").write_text("".join(frames))
+    for file in (tmp_path / "a.npz", tmp_path / "a.xyz"):
+        data = open_data(file)
+        assert data.splits["test"].members.tolist() == [16, 17, 18, 19] and sum(map(len, data.splits.values())) == 20
+        assert reopen_data(file, data).fingerprint == data.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -88,6 +113,7 @@ def test_a_column_of_splits_is_obeyed(tmp_path):
         ("{}/", "test/{}/", []),
         ("data/{}/", "Testing/{}/", []),
         ("{}/train/", "{}/test/", []),
+        ("{}/", "{}/test_images/", []),
         ("{}/train_", "{}/test_", []),
     ],
 )

@@ -171,6 +171,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, refused, tex
         (saved([("was it any good", "#DIV/0!"), *ROWS]), ["line 1", "no label"]),
         (saved([("was it any good", "maybe"), *((t, len(label)) for t, label in ROWS)]), ["line 1", "--header"]),
         (saved(HEADED).encode() + b"d\xe9j\xe0 vu,bad\n", ["UTF-8", "--encoding"]),
+        (saved([(f"これは良い映画です {n}", n % 2) for n in range(30)]).encode("shift_jis"), ["--encoding"]),
         (saved([("Это очень хороший фильм", "да")] * 9).encode("cp1251"), ["--encoding", "cp1251"]),
     ],
 )

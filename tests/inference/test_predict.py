@@ -146,6 +146,7 @@ def test_a_table_is_answered_whole_or_its_doubt_is_named(runs, tmp_path, content
         ('text\nfine\n""\ndull\n', "line 3: the row has no text"),
         ("label\na\nb\n", "--text-column"),
         ("id,stars\n1,4\n2,5\n", "no column of texts"),
+        ("id,text\n1,good film\n2,fine\n3,hello, you\n", "line 4: 3 cells"),
         ("fine\ntext\ndull\n", "header or a row"),
         ("no label yet\nfine film,a\ndull film,b\n" + "so so,a\n" * 9, "title or a row"),
     ],
@@ -169,7 +170,7 @@ def test_the_column_that_was_trained_on_is_the_one_that_is_read(tmp_path, header
     assert [answer["text"] for answer in predict(run, data)] == ["short"]
     if header:
         data.write_text("id,text\n1,long one\n")
-        with pytest.raises(ValueError, match="lacks the column 'title'"):
+        with pytest.raises(ValueError, match="lacks the run's column 'title'"):
             predict(run, data)
 
 
@@ -192,8 +193,17 @@ def test_a_predictor_is_loaded_once_and_takes_every_form_of_one_image(runs, tmp_
         assert bare(predictor([*forms, torch.from_numpy(image)[None] / 255])) == [expected] * 8
     assert bare(predictor(image)) == [expected] and predictor([]) == []
     assert [answer["index"] for answer in predictor(np.stack([image] * 70))] == [*range(70)]
+    assert bare(predictor(np.stack([image] * 3, -1).tolist())) == [expected]
+    with pytest.raises(ValueError, match="give pixels from 0 to 1"):
+        predictor((image - image.mean()) / image.std())
     with pytest.raises(ValueError, match="input 1 is a NoneType"):
         predictor([image, None])
+
+
+def test_a_last_text_that_could_head_totals_and_a_last_row_with_no_label_are_answered(runs, tmp_path):
+    for rows in (["hi,", "dull,", "fine,", "total,"], ["hi,a", "dull,b", "fine,a", "not yet"]):
+        (tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))
+        assert [a["text"] for a in predict(runs("texts")[0], tmp_path / "a.csv")] == [row.split(",")[0] for row in rows]
 
 
 def test_a_text_in_a_list_is_never_opened_as_a_file(runs):

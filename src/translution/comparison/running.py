@@ -108,8 +108,8 @@ class _Comparison:
             for entry in group:
                 if (record := records[entry.name])["status"] != "failed":
                     with self._attempt(record, then="done"):
-                        setup, design = self._setup(entry), entry.options.design
-                        for _ in run_trials(record, setup, design, self.out, self.world, self._teller(entry)):
+                        setup, design, last = self._setup(entry), entry.options.design, "release" in self._stored
+                        for _ in run_trials(record, setup, design, self.out, self.world, self._teller(entry), last):
                             self._save()
 
     def _claim(self) -> dict[str, Record]:
@@ -167,8 +167,10 @@ class _Comparison:
             for run in entry["runs"] if not folder.differences("options", then, now) else ():
                 if (self.out / run["folder"] / DATA).exists():
                     return load_fitted(self.out / run["folder"])
-        release = self._stored.get("release")
-        return as_released(open_for(self.source, options), release) if release else None
+        if "release" not in self._stored:
+            return None
+        context = next((entry["options"]["context"] for entry in self._stored["entries"]), None)
+        return as_released(open_for(self.source, options), self._stored["release"], options.inputs.context or context)
 
     def _setup(self, entry: Entry) -> RunSetup:
         if entry.name not in self._setups:

@@ -15,7 +15,7 @@ from translution.data.kind import Split
 from translution.data.options import DataOptions
 from translution.models.storage import load
 from translution.report.curves import averaged, series
-from translution.runs.folder import read_log, read_run
+from translution.runs.folder import LAST, read_log, read_run
 from translution.tasks.metrics import badness, brief
 from translution.training.loop import fit, micro_batch_size
 from translution.training.scoring import score
@@ -27,9 +27,12 @@ CURVE_POINTS = 40
 
 
 def run_trials(
-    record: Record, setup: RunSetup, design: Design, out: Path, world: World, say: Callable[[str], None]
+    record: Record, setup: RunSetup, design: Design, out: Path, world: World, say: Callable[[str], None], last: bool
 ) -> Iterator[None]:
-    """Fills in `record`'s "search", "rate" and "runs", and yields whenever it has changed. Finished runs are kept."""
+    """Fills in `record`'s "search", "rate" and "runs", and yields whenever it has changed. Finished runs are kept.
+
+    With `last`, runs are scored on their last weights, as the others were in a comparison of an earlier release.
+    """
     recipe = setup.options.recipe
 
     def train(rate: float, seed: int, steps: int) -> tuple[str, Record]:
@@ -39,7 +42,9 @@ def run_trials(
         options = setup.options.updated(lr=rate, seed=seed, steps=steps, epochs=None, resume=True, overwrite=False)
         if options.execution.eval_every is None:
             options = options.updated(eval_every=_validation_interval(setup, steps))
-        return folder, brief(fit(replace(setup.data, notes=[]), out / folder, options))
+        metrics = brief(fit(replace(setup.data, notes=[]), out / folder, options))
+        final = [row for row in read_log(out / folder) if row["split"] == "val"][-1] if last else metrics
+        return folder, {name: final.get(name) for name in metrics}
 
     rates, steps = design.rates or (recipe.lr,), record["steps"]
     for rate in rates[len(record["search"]) :] if len(rates) > 1 else ():
@@ -62,7 +67,8 @@ def run_trials(
         progress = [[row["step"], round(row["seconds"], 2), row[setup.metric]] for row in log if row["split"] == "val"]
         thinned = progress[:: -1 - len(progress) // CURVE_POINTS][::-1]
         run: dict[str, Any] = {"seed": seed, "folder": folder, **times, "val": metrics, "progress": thinned}
-        scores = _final_scores(out / folder, setup, world)
+        weights = out / folder / LAST
+        scores = _final_scores(weights if last and weights.is_dir() else out / folder, setup, world)
         for name in {"val", *scores} if "baseline" not in metrics else ():
             (run | scores)[name]["baseline"] = setup.data.splits[name].baseline()
         record["runs"].append(run | scores)

@@ -25,10 +25,19 @@ def key_of(content: Any) -> int:
 
 
 def array_key(example: np.ndarray) -> int:
-    """The same for the same values, whatever their type, and however much NaN pads them."""
+    """The same whatever the values' type or padding of NaN, for grey as colour, and for pixels divided by 255."""
     with np.errstate(over="ignore"):
         values = example.astype(np.float32) + np.float32(0)  # which takes the sign off zero
-    return key_of(values[~np.isnan(values)] if example.dtype.kind == "f" else values.ravel())
+    if values.shape[-1] == 3 and (values == values[..., :1]).all():
+        values = values[..., 0]
+    values = values[~np.isnan(values)] if example.dtype.kind == "f" else values.ravel()
+    if (
+        values.max(initial=0) <= 1
+        and values.min(initial=0) == 0
+        and np.allclose(255 * values, np.rint(255 * values), 0, 1e-3)
+    ):
+        values = np.rint(255 * values)
+    return key_of(values)
 
 
 @dataclass(frozen=True, eq=False)

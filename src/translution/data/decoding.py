@@ -16,7 +16,7 @@ _PIECE = 2**15  # characters
 _READ = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _DOUBTED = ("cp1251", "cp932", "gb18030", "cp949")  # told from those, but not reliably from each other
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_MIXED = re.compile("[\0\udc80-\udcff]|â€|Ã[\xa0-\xbf]")  # or UTF-8, as Windows-1252 shows it
+_MIXED = re.compile("[\0\udc80-\udcff]|â€|Ã[\xa0-\xbf]|([^\0-\x7f])(?!\\1)[^\0-\x7f]{6}")  # as others look in cp1252
 # The last place where tokenizers start a new token anyway: before a lone space or line break.
 _LAST_GAP = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
 
@@ -42,7 +42,9 @@ def pieces(path: Path, reading: Reading) -> Iterator[str]:
             while block := file.read(_PIECE):
                 if fault := faults.search(block):
                     line += block.count("\n", 0, fault.start())
-                    held = f"the byte 0x{ord(fault[0]) & 0xFF:02x}" if len(fault[0]) == 1 else "UTF-8, unlike others"
+                    held = (
+                        f"the byte 0x{ord(fault[0]) & 0xFF:02x}" if len(fault[0]) == 1 else "UTF-8 or another encoding"
+                    )
                     raise UnicodeError(f"line {line} holds {held}")
                 text = unicodedata.normalize("NFC", rest + (block.lstrip("\ufeff") if blank else block))
                 line, blank = line + block.count("\n"), blank and not text.strip()

@@ -15,6 +15,7 @@ from torch import Tensor
 from translution.data.cut import Cut, Units
 from translution.data.files import Reading
 from translution.data.kind import Batch, Kind, Split
+from translution.data.naming import UNSPLIT
 from translution.data.options import Augment, Schema
 from translution.data.sampling import Sampler
 from translution.tasks.base import LabelledTask
@@ -29,6 +30,7 @@ class Source(ABC):
 
     labels: Labels
     table = Schema()  # how they were read, if from a table
+    parts: Sequence[str] = ()  # each one's own word for its split, if the file has any
 
     @abstractmethod
     def read(self, index: int) -> Any: ...
@@ -111,6 +113,15 @@ class Labelled(Kind):
                 reading.notes.append(f"Ignored {source.labels.name}, which has no labels.")
             else:
                 splits[name] = LabelledSplit(source, task, cls.noun_for(source), cls.strata(source, task))
+        first = next(iter(splits))
+        parts = np.array([reading.naming.inner(word) or "" for word in splits[first].source.parts])
+        if first in ("train", UNSPLIT) and {"val", "test"} & {*parts}:
+            if not all(parts) or "train" not in parts or ({*parts} - {"train"}) & splits.keys():
+                raise ValueError(
+                    f"{splits[first].name} gives some examples a split; give each train, val or test, in one file"
+                )
+            whole = splits.pop(first)
+            splits = {name: whole.select(parts == name) for name in ("train", "val", "test") if name in parts} | splits
         return splits
 
     @classmethod

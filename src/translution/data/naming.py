@@ -10,21 +10,27 @@ from translution.checks import some
 UNSPLIT = "all"  # the one split of data that names none
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing", "t10k", "holdout", "heldout"), "test"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "tests", "testing", "devtest", "t10k", "holdout", "heldout"), "test"),
 }
 # What lies beside splits without being one.
 COMPANION = re.compile(
-    r"(readme|licen[sc]e|sources?|citation|changelog|notice|copying|authors|isolated|unlabel|unsup|pred|extra)"
-    r"[a-z]{0,6}([\W_].*)?|.*([\W_]pred|submission).*",
+    r"(readme|licen[sc]e|source|citation|changelog|notice|copying|authors|isolated|unlabell?ed|unsup|extra)([\W_].*)?"
+    r"|(.*[\W_])?(pred(ict(ions?)?)?|submission)([\W_].*)?",
     re.IGNORECASE,
 )
+_FILLERS = re.compile(r"(data)?(set)?$|^(images?|imgs?|photos|pictures|files|split|public|private)$")
 
 
 @lru_cache(maxsize=1024)
 def _words(name: str) -> list[str]:
-    words = re.findall(r"t10k|[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return [word for word in (re.sub(r"(data)?(set)?$", "", word, count=1) for word in words) if word]
+    spaced = re.sub(r"(h[oe]ld)[\W_]out", r"\1out", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return [*filter(None, (_FILLERS.sub("", word, count=1) for word in re.findall(r"t10k|[^\W\d_]+", spaced)))]
+
+
+def is_split_key(name: str) -> bool:
+    """Whether a column, an array or a frame's key of this name would say each example's split."""
+    return name.lower() in ("split", "splits", "set", "subset", "partition", "fold", "usage")
 
 
 def split_of(name: str, *, alone: bool = False) -> str | None:
@@ -38,8 +44,12 @@ def split_of(name: str, *, alone: bool = False) -> str | None:
 class Naming:
     """Whatever has a name that says test or validation is never trained on."""
 
+    def outer(self, name: str, *, alone: bool = False) -> str | None:
+        """The split that a folder above the classes names."""
+        return split_of(name, alone=alone)
+
     def inner(self, name: str) -> str | None:
-        """The split that a folder inside a class, or a table's cell, names."""
+        """The split that a folder inside a class, or a word beside an example, names."""
         return split_of(name, alone=True)
 
     def group(self, root: Path, names: Sequence[str], notes: list[str]) -> dict[str, list[Path]]:

@@ -81,6 +81,10 @@ class Schema(TableOptions):
     names: tuple[str, ...] = ()  # one for each column, and empty without a header
     ending: str = ""  # of the file
 
+    @property
+    def input_name(self) -> str:
+        return self.names[int(self.text_column or self.image_column or 1) - 1] if self.names else ""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(TableOptions):

@@ -41,7 +41,11 @@ def read_sources(
     likeliest = _reader(found, KINDS)
     # A lone file of no known format is read as text or as a table, with a weight below 1.
     if path.is_file() and (reader is None or reader.weight(found) < 1):
-        if likeliest is not None and likeliest.weight(found) >= 2:
+        if (
+            likeliest is not None
+            and likeliest.weight(found) >= 2
+            and not (reading.binding and reader and reader.weight(found) >= 0.5)
+        ):
             reader = None
         elif cause := _refusal(path):
             raise ValueError(f"{path} {cause}")

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from io import IOBase
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from translution.checks import integer
@@ -97,7 +100,10 @@ def _listed(inputs: Any) -> Iterable[Any]:
     """A lone array, image or structure is one input, though it can be iterated. A column of a data frame is many."""
     if isinstance(inputs, str | os.PathLike):
         return [Path(inputs)]
-    if isinstance(inputs, dict | bytes | set) or hasattr(inputs, "columns"):
+    if isinstance(inputs, dict | bytes | set | IOBase) or hasattr(inputs, "columns"):
         raise TypeError(f"inputs must be a path, an array or a list, got a {type(inputs).__name__}")
+    if isinstance(inputs, list) and inputs and all(isinstance(item, list) for item in inputs):  # as JSON holds an array
+        with suppress(ValueError):  # or they differ in size
+            return [np.array(inputs)]
     numbers = hasattr(inputs, "shape") and getattr(inputs.dtype, "kind", "f") in "buif"
     return [inputs] if numbers or hasattr(inputs, "get_positions") or not isinstance(inputs, Iterable) else inputs

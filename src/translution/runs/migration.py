@@ -49,9 +49,9 @@ def migrate_comparison(record: Record, version: int) -> Record:
     return record | {"entries": entries, "release": release}
 
 
-def as_released(fitted: Fitted, release: int) -> Fitted:
+def as_released(fitted: Fitted, release: int, context: int | None) -> Fitted:
     """A new fit under the defaults and the cut of an earlier release, for its comparison that holds no such run."""
     kind, old = fitted.kind, {"stem": "patch", "plain_spaces": False, "in_pieces": release == 1}
-    old |= {"center_crop": getattr(kind, "center_crop", None) or 1.0}
+    old |= {"context": context or 160, "center_crop": getattr(kind, "center_crop", None) or 1.0}
     kind = replace(kind, **{name: value for name, value in old.items() if hasattr(kind, name)})
     return Fitted(kind, PositionalCut(fitted.cut.fraction, fitted.cut.seed, release=release, kind=kind))

@@ -54,7 +54,7 @@ class PositionalCut(Cut):
                 return self, splits
             cut = replace(self, digest=self.digest or self.hashed(splits["train"]))
             return cut, splits | self._divided(path, splits["train"], notes)
-        if "val" not in splits:
+        if self.digest or "val" not in splits:
             notes.append(f"{path} {_OTHER_DATA}, so that run may have trained on what is held out here.")
         return Cut(self.fraction, self.seed).assign(path, splits, notes)
 
@@ -88,6 +88,10 @@ class PositionalCut(Cut):
 
 
 class _ReleasedNaming(Naming):
+    def outer(self, name: str, *, alone: bool = False) -> str | None:
+        words = [word for word in re.findall(r"t10k|[^\W\d_]+", name.lower()) if word != "set"]
+        return None if alone and len(words) > 1 else next(filter(None, map(_WORDS.get, reversed(words))), None)
+
     def inner(self, name: str) -> str | None:
         return None
 
@@ -97,11 +101,10 @@ class _ReleasedNaming(Naming):
             said = splits
         else:
             tops = [name.partition("/")[0] if "/" in name else os.path.splitext(name)[0] for name in names]
-            words = {top: [w for w in re.findall(r"t10k|[^\W\d_]+", top.lower()) if w != "set"] for top in tops}
-            data = [top for top in words if top.lower() not in ("readme", "license", "licence")]
-            found = {top: next(filter(None, map(_WORDS.get, reversed(words[top]))), None) for top in data}
+            data = [top for top in tops if top.lower() not in ("readme", "license", "licence")]
+            found = {top: self.outer(top) for top in data}
             if None in found.values() or len({*found.values()}) < 2:
-                found = {top: split if len(words[top]) == 1 else None for top, split in found.items()}
+                found = {top: self.outer(top, alone=True) for top in data}
             splits, said = [*map(found.get, tops)], [*found.values()]
         if "train" not in said and (None in said or not said):
             return {UNSPLIT: [root / name for name in names]} if names else {}

@@ -57,7 +57,8 @@ def sole_decimal_mark(words: Collection[str]) -> Any:
 def read_numbers(name: str, words: Sequence[str], decimal: str | None) -> np.ndarray:
     """`decimal` is the mark to assume where the words allow both."""
     numbers = [parsed for parsed in map(_parsed, words) if parsed]
-    if len(numbers) < len(words) or len({unit for _, _, unit, _ in numbers} - {""}) > 1:
+    units = {unit for _, _, unit, _ in numbers}  # a currency may be left out, but not a unit, such as the k of 1.1k
+    if len(numbers) < len(words) or len(units - {""} if units & {*_CURRENCY} else units) > 1:
         odd = [word for word in words if not is_quantity(word)] or {
             n[2]: w for n, w in zip(numbers, words, strict=True)
         }.values()

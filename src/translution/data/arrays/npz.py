@@ -18,7 +18,7 @@ from translution.data.arrays.source import ArraySource, array_source
 from translution.data.cache import cached
 from translution.data.files import Found, Reader, Reading, ending, listing
 from translution.data.mapped import MappedArray, checked_size, unpack
-from translution.data.naming import SPLIT_WORDS, UNSPLIT
+from translution.data.naming import SPLIT_WORDS, UNSPLIT, is_split_key
 
 _ROLES = {
     **dict.fromkeys(("images", "image", "imgs", "volumes", "volume", "x", "data", "inputs", "arr_0"), "images"),
@@ -61,12 +61,16 @@ def _read_archive(path: Path, reading: Reading) -> dict[str, ArraySource]:
                 f"{path} holds {keys}; expected images and labels, or a pair such as train_images and train_labels "
                 "for each split"
             )
-        if unused:
+        parts = [f"{key}.npy" for key in unused if is_split_key(key) and UNSPLIT in pairs]
+        if unused := [key for key in unused if f"{key}.npy" not in parts]:
             reading.notes.append(f"Ignored in {path}: {some(unused)}.")
         sources = {}
         for split, pair in pairs.items():
             images, labels = (_member(path, archive, pair[role]) for role in ("images", "labels"))
             sources[split] = array_source(_name(path, pair["images"]), images, labels, reading)
+        for words in (_member(path, archive, archive.getinfo(name)) for name in parts):
+            if words.shape == (len(images),):
+                sources[UNSPLIT].parts = words.rows(0, len(words)).astype(str).tolist()
         return sources
 
 

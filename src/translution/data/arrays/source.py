@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from translution.data.cache import remembered
 from translution.data.cut import array_key
@@ -81,7 +82,7 @@ def channels_last(examples: np.ndarray, layout: str) -> np.ndarray:
 
 def as_array(name: str, value: Any) -> np.ndarray:
     """An array, a tensor or nested lists of numbers."""
-    if hasattr(value, "detach"):
+    if isinstance(value, Tensor):
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
     if (array := np.asarray(value)).dtype.kind not in "buif" or not array.size:

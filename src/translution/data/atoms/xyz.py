@@ -19,7 +19,7 @@ from translution.data.cut import key_of
 from translution.data.files import Reader, Reading
 from translution.data.labelled import Source
 from translution.data.mapped import MappedArray
-from translution.data.naming import UNSPLIT
+from translution.data.naming import UNSPLIT, is_split_key
 from translution.tasks.labels import Labels, spelling
 
 _XYZ = re.compile(r"\.(ext)?xyz(\.gz)?$", re.IGNORECASE)
@@ -40,7 +40,7 @@ class XyzSource(Source):
 
     def __init__(self, files: Sequence[Path], wanted: Wanted, reading: Reading) -> None:
         self.files, self.wanted, skip_bad = files, wanted, bool(reading.get("skip_bad"))
-        key = hashlib.sha256(repr(("frames", tuple(wanted), skip_bad, [*map(file_digest, files)])).encode())
+        key = hashlib.sha256(repr(("indexed frames", tuple(wanted), skip_bad, [*map(file_digest, files)])).encode())
         with (path := cached(key.hexdigest(), lambda target: self._write(target, skip_bad))).open("rb") as file:
             file.seek(-8, os.SEEK_END)
             file.seek(size := int.from_bytes(file.read(), "little"))
@@ -49,7 +49,7 @@ class XyzSource(Source):
             reading.notes.append(f"Skipped {len(skipped):,} frames of {some(files, 1)}: {some(skipped)}.")
         if not frames:
             raise ValueError(f"{some(files, 1)} has no usable frame")
-        places, cells, keys, force_sums, held = zip(*frames, strict=True)
+        places, cells, self.parts, keys, force_sums, held = zip(*frames, strict=True)
         self.labels = Labels.of_cells(some(files, 1), cells, wanted.labels)
         self.elements = np.array(sorted({number for counts in held for number, _ in counts}))
         self.counts = np.array([[dict(counts).get(z, 0) for z in self.elements.tolist()] for counts in held], np.int32)
@@ -77,7 +77,7 @@ class XyzSource(Source):
         for number, path in enumerate(self.files):
             for frame, (where, lines) in enumerate(frame_lines(path), 1):
                 try:
-                    rows, labels = _read(where, lines, self.wanted)
+                    rows, labels, part = _read(where, lines, self.wanted)
                 except ValueError as error:
                     if not skip_bad:
                         raise
@@ -86,7 +86,8 @@ class XyzSource(Source):
                 target.write(rows.astype("<f8").tobytes())
                 forces = rows[CELL_ROWS:, 4:][~np.isnan(rows[CELL_ROWS:, 4])]
                 counts = np.transpose(np.unique(rows[CELL_ROWS:, 0].astype(int), return_counts=True)).tolist()
-                frames.append([(number, frame), labels, _key(rows), (np.square(forces).sum(), forces.size), counts])
+                sums = np.square(forces).sum(), forces.size
+                frames.append([(number, frame), labels, part, _key(rows), sums, counts])
         target.write(json.dumps([frames, skipped]).encode() + target.tell().to_bytes(8, "little"))
 
 
@@ -146,7 +147,8 @@ def _values(atoms: Any) -> tuple[dict[str, tuple[str, Any]], dict[str, np.ndarra
     return {key.lower(): (key, value) for key, value in held.items() if key.lower() not in columns}, columns
 
 
-def _read(where: str, lines: list[str], wanted: Wanted) -> tuple[np.ndarray, list[str]]:
+def _read(where: str, lines: list[str], wanted: Wanted) -> tuple[np.ndarray, list[str], str]:
+    """A frame's array, its labels, and any word for its split."""
     values, columns = _values(atoms := parse(where, lines))
     labels = []
     for key in wanted.labels:
@@ -156,7 +158,8 @@ def _read(where: str, lines: list[str], wanted: Wanted) -> tuple[np.ndarray, lis
         if np.size(value := values[key.lower()][1]) != 1 or not spelling(str(value)):
             raise ValueError(f"{where}: {key} is {' '.join(str(value).split())[:40]}, expected one number or word")
         labels.append(spelling(str(np.ravel(value)[0])))
-    return frame_array(where, atoms, columns.get(wanted.forces or "")), labels
+    part = next((str(value) for key, value in values.values() if is_split_key(key) and key not in wanted.labels), "")
+    return frame_array(where, atoms, columns.get(wanted.forces or "")), labels, part
 
 
 XYZ = Reader(lambda found: 4.5 * found.count(is_xyz), read_xyz, ("label_column",))

@@ -25,15 +25,15 @@ def survey(train: LabelledSplit, reading: Reading, earlier: Any) -> tuple[dict[s
     """The fields of `Images`, with a mean of 0 and a std of 1; and the sample of the source that they come from."""
     source, files = train.source, isinstance(train.source, PictureFiles)
     deep = _deep_files(source, reading.notes) if files else []
-    sample, shapes, peaks = [*dict.fromkeys(train.sample(SAMPLED) + deep)], [], []
+    sample, shapes, ends = [*dict.fromkeys(train.sample(SAMPLED) + deep)], [], []
     if not (files or reading.get("layout") or reading.get("image_size")):
         _refuse_narrow(source)
     for index in sample:
         example = source.read(index, 2 * LARGEST_SIDE, bool(deep)) if files else source.read(index)
         shapes.append(finite(source.where(index), example).shape)
-        peaks += [] if example.dtype == np.uint8 else [float(np.abs(example.astype(np.float64)).max())]
-    scale = Scale.of(max(peaks, default=None), files=files)
-    if earlier and (earlier.scale.deep or not deep) and not earlier.scale.misreads(max(peaks, default=0)):
+        ends += [] if example.dtype == np.uint8 else [float(example.min()), float(example.max())]
+    scale = Scale.of(ends, files=files)
+    if earlier and (earlier.scale.deep or not deep) and not earlier.scale.misreads(max(ends, default=0)):
         scale = earlier.scale
     canvas = None if reading.options.canvas == "none" else reading.get("canvas")
     own = earlier.object_size if earlier and earlier.canvas else _usual_size([shape[:-1] for shape in shapes])

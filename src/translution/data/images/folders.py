@@ -14,7 +14,7 @@ from translution.checks import some
 from translution.data.files import Found, Reader, Reading, listing, walk
 from translution.data.images.files import PictureFiles, readable
 from translution.data.images.pictures import is_picture
-from translution.data.naming import COMPANION, UNSPLIT, split_of
+from translution.data.naming import COMPANION, UNSPLIT
 from translution.tasks.labels import Labels
 
 _MASKS = r"(masks?|labels?|annot[a-z]*|segment[a-z]*|segs?|trimaps?|gtfine|gts?|ground.?truths?|targets?)"
@@ -79,7 +79,7 @@ def _by_inner_split(names: list[str], outer: str, reading: Reading) -> dict[str,
 
 def _split_folders(root: Path, reading: Reading, classes: Collection[str]) -> dict[str, tuple[Path, Collection[str]]]:
     """For each split, the folder of its classes, and the subfolders there that are none."""
-    folders, told = listing(root)[0], reading.options.task is not None
+    folders, told, split_of = listing(root)[0], reading.options.task is not None, reading.naming.outer
     named = {folder: split for folder in folders if folder not in classes and (split := split_of(folder))}
     if not all(split_of(folder, alone=True) for folder in folders):  # `train` beside `bus` is a class, and holds images
         splits = {folder: split for folder, split in named.items() if _holds_classes(root / folder)}

@@ -42,8 +42,11 @@ def stacked(kind: Any, name: str, array: Any) -> Iterator[np.ndarray]:
     layout = f"N{'DHW'[-rank:]}" if len(shape) + single == rank + 1 else usual
     factor = 1
     if array.dtype != np.uint8:
-        peak = max(block.max() for block in blocks_of(array, single=single))
-        if scale.eight_bit and scale.white == 255 and array.dtype.kind == "f" and peak <= 1:
+        ends = np.array([(block.min(), block.max()) for block in blocks_of(array, single=single)], np.float64)
+        low, peak = ends.min(), ends.max()
+        if scale.eight_bit and scale.white == 255 and array.dtype.kind == "f" and peak < 8:
+            if low < -0.1 or peak > 1.1:
+                raise ValueError(f"{name} holds values from {low:g} to {peak:g}; give pixels from 0 to 1, or up to 255")
             factor = 255  # as libraries scale pixels
         scale.check(name, peak * factor)
     for block in blocks_of(array, single=single):

@@ -201,7 +201,9 @@ class Images(Labelled):
     def graph(self) -> Graph:
         standard = torch.randn(5, *self.image_size, self.channels) * torch.tensor(self.std) + torch.tensor(self.mean)
         axes = "height, width" if len(self.image_size) == 2 else "depth, height, width"
-        meaning = f"(batch, channels, {axes}), resized, on the training data's scale of up to {self.scale.white:g}"
+        fitted = f"resized to {format_value(self.object_size)}" + " and centred on black" * bool(self.canvas)
+        crop = f"cropped to {self.center_crop:g} of the largest centred box, then " if self.center_crop else ""
+        meaning = f"(batch, channels, {axes}), {crop}{fitted}, with values up to {self.scale.white:g}"
         return Graph("images", meaning, (standard * self.scale.white).movedim(-1, 1).contiguous())
 
     def from_graph(self, inputs: Tensor) -> Tensor:

@@ -89,8 +89,7 @@ def screen(path: str) -> tuple[int, bytes, list[str]]:
     if scan:
         key = key_of(scan.partition(b"\xff\xd9")[0])
     else:
-        pixels = read_picture(path, deep=True) if pixels is None else pixels
-        key = array_key(pixels[..., 0] if (pixels == pixels[..., :1]).all() else pixels)
+        key = array_key(read_picture(path, deep=True) if pixels is None else pixels)
     return key, hashlib.sha256(content).digest(), [trait for trait, held in traits.items() if held]
 
 

@@ -1,5 +1,6 @@
 """Which value of a pixel is white."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,14 +14,18 @@ class Scale:
     white: float = 255.0
     eight_bit: bool = True  # whether 8-bit pixels run up to 255 whatever `white` is, as they do in picture files
     deep: bool = False  # whether picture files of more than 8 bits keep their values
+    wide: bool = False  # whether values vary by too little beside their size for float32
 
     @classmethod
-    def of(cls, peak: float | None, *, files: bool) -> Self:
-        """From the largest size of a value that is not 8-bit, if there is one."""
-        if peak is None:
+    def of(cls, ends: Sequence[float], *, files: bool) -> Self:
+        """From the least and the greatest value of each example that is not 8-bit."""
+        if not ends:
             return cls()
+        peak = max(map(abs, ends))
         white = 1.0 if 0.1 < peak <= 1 or peak == 0 else 255.0 if 128 <= peak <= 255 else float(f"{peak:.4g}")
-        return cls(white, eight_bit=files, deep=files or white not in (1, 255))
+        return cls(
+            white, eight_bit=files, deep=files or white not in (1, 255), wide=max(ends) - min(ends) < 1e-3 * peak
+        )
 
     def misreads(self, peak: float) -> bool:
         """Whether values up to `peak` are on a scale of 1 where this is 255, or the reverse."""
@@ -36,8 +41,11 @@ class Scale:
             if self.eight_bit or self.white == 255 or (self.white == 1 and raw.max() > 1):
                 return raw
             self.check(name, raw.max(), eight_bit=True)
-        # Wide values may vary by too little beside their mean for float32.
-        return np.divide(finite(name, raw), self.white, dtype=np.float32 if raw.dtype.itemsize < 4 else np.float64)
+        return np.divide(
+            finite(name, raw),
+            self.white,
+            dtype=np.float64 if self.wide or not 1e-30 < self.white < 1e30 else np.float32,
+        )
 
 
 def finite(name: str, example: np.ndarray) -> np.ndarray:

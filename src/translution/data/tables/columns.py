@@ -12,6 +12,7 @@ from translution.data.naming import Naming
 from translution.data.options import TableOptions
 from translution.data.tables.delimited import Row
 from translution.data.tables.header import NAMES, name_of
+from translution.data.tables.splits import SplitColumn, split_column
 from translution.tasks.choose import QUANTITIES
 from translution.tasks.labels import is_list, label_key
 from translution.tasks.numbers import is_number, is_quantity
@@ -42,6 +43,7 @@ class Columns:
     known: Collection[str]  # the keys of the classes, if the training split has given them
     labelled: bool  # whether the rows must have labels
     naming: Naming
+    split: SplitColumn | None = None  # which `choose` finds
 
     def choose(
         self,
@@ -70,12 +72,15 @@ class Columns:
                 flag = "--image-column" if pictures else "--text-column"
                 raise ValueError(f"{flag} and --label-column are both column {labels[0] + 1} of {self.path}")
             source, labels, sure = (source, [], True) if given else (None, labels, False)
+        self.split = split_column(self.names, self._cells, self.naming, (source, *labels))
         if sure and (labels or not self.labelled):
             return source or 0, labels, pictures
         values = {
             column: {*map(label_key, {*cells})} - {""}
             for column, cells in self._cells.items()
-            if any(cells) and column not in (source, *labels, self.split) and not self._is_id(column)
+            if any(cells)
+            and column not in (source, *labels, self.split and self.split.column)
+            and not self._is_id(column)
         }
         labels = labels or self._label_among(values, source is None)
         if not sure and (image := self._image_column(source, labels, are_pictures)) is not None:
@@ -83,15 +88,6 @@ class Columns:
         elif source is None:
             source = self._text_among([column for column in values if column not in labels], values)
         return source, [label for label in labels if label != source], pictures
-
-    @cached_property
-    def split(self) -> int | None:
-        """A column that names each row's split."""
-        for column, name in enumerate(self.names):
-            splits = {*map(self.naming.inner, cells)} if len(cells := {*self._cells[column]}) < 9 else set()
-            if name not in NAMES["label"] and "train" in splits and None not in splits and len(splits) > 1:
-                return column
-        return None
 
     def title(self, column: int) -> str:
         return f"{column + 1}{f' ({self.names[column]!r})' if self.names and self.names[column] else ''}"

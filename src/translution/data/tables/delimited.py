@@ -126,11 +126,13 @@ def _parse(path: Path, lines: Sequence[str], mark: str) -> list[Row]:
 
 def _find_separator(path: Path, lines: Sequence[str], usual: Schema, labelled: bool) -> str:
     """The run's, if it gives the run's columns. Else the one that gives the most rows one width and few values."""
-    scores = {}
+    scores, own = {}, usual.input_name or "text"
     for name in dict.fromkeys([usual.separator or "tab", *SEPARATORS]):
         mark = _MARKS.get(name, name)
         samples = [list(islice(_rows(lines, mark, quoted=quoted), _SAMPLED_ROWS)) for quoted in (True, False)]
         rows = samples[0] if mark != "\t" else max(samples, key=lambda rows: _usual_width(rows)[1])
+        if not labelled and rows and len(rows[0].cells) > 1 and own in {cell.casefold() for cell in rows[0].cells}:
+            return name  # that of a header, however ragged the rows are
         width, count = _usual_width(rows)
         body = list(dropwhile(lambda row: len(row.cells) == 1, rows))
         if count and (labelled or (count >= 0.9 * len(body) and 2 * count >= len(rows))):

@@ -78,6 +78,7 @@ def _most_named(rows: Sequence[Row], names: set[str]) -> tuple[int | None, int]:
         # A header may name a column after one of its values, as `message,spam` does.
         numbers = any(map(is_number, filled))
         possible = (best is None and not numbers) or not (values or (numbers and (place or len(filled) == 2)))
+        possible = possible and (best is None or rows[best].cells != row.cells)
         if possible and named >= most and all(len(cell.split()) <= 6 for cell in filled):
             best, most = place, named
         if values:

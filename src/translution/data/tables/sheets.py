@@ -83,7 +83,10 @@ def read_sheet(
         rows = [Row(row.line, [row.cells[source], *(spelling(row.cells[label]) for label in labels)]) for row in body]
     if lines := [row.line for row in (*titles, *passed)]:
         reading.notes.append(f"Passed over a title, units or totals in {path}: line {some(lines)}.")
-    numbers, used = ",".join(str(label + 1) for label in labels), (source, *labels, columns.split)
+    numbers, used = (
+        ",".join(str(label + 1) for label in labels),
+        (source, *labels, columns.split and columns.split.column),
+    )
     found = f"the {'images' if pictures else 'text'} from column {source + 1}"
     found += f" and the label from column {numbers}" * labelled
     others = some([columns.title(c) for c, cell in enumerate(body[0].cells) if cell and c not in used])
@@ -105,7 +108,7 @@ def read_sheet(
         names=tuple(names or [""] * len(body[0].cells)),
         ending=inner_ending(path),
     )
-    splits = [] if columns.split is None else [reading.naming.inner(row.cells[columns.split]) for row in body]
+    splits = [columns.split.splits[row.cells[columns.split.column]] for row in body] if columns.split else []
     return Sheet(path, rows, [schema.names[label] or str(label + 1) for label in labels], schema, splits)
 
 

@@ -97,6 +97,11 @@ def _sheets(path: Path, reading: Reading) -> dict[str, list[Sheet]]:
         if not sheet.splits or split not in ("train", UNSPLIT):
             found[split].append(sheet)
             continue
+        if None in sheet.splits:
+            line = sheet.rows[sheet.splits.index(None)].line
+            raise ValueError(
+                f"{file}, line {line}: other rows name their split; write train, val or test in this one too"
+            )
         for name in ("train", "val", "test"):
             if rows := [row for row, own in zip(sheet.rows, sheet.splits, strict=True) if own == name]:
                 found[name].append(replace(sheet, rows=rows))

@@ -20,8 +20,7 @@ def choose_columns(
     source, labels, pictures = columns.choose(options, again, bool(usual.image_column), are_pictures)
     guessed = reading.binding and not (options.text_column or options.image_column) and again[0] is None
     if guessed and columns.names and columns.names[source] in {*usual.names} - {""}:
-        own = usual.names[int(usual.text_column or usual.image_column or 1) - 1]
-        raise ValueError(f"{columns.path} lacks the column {own!r} that the run read; --text-column names another")
+        raise ValueError(f"{columns.path} lacks the run's column {usual.input_name!r}; --text-column names another")
     return source, labels, pictures
 
 
