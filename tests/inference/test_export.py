@@ -77,3 +77,8 @@ def test_what_cannot_be_exported_is_one_line_and_replaces_nothing(tmp_path, cli)
     run = trained("atoms", tmp_path)
     assert "use translution.predict" in cli("export", run, status=1).err
     assert "is no .onnx file" in cli("export", run, "--out", run / "model.safetensors", status=1).err
+
+
+def test_an_export_that_cannot_fit_is_refused_before_it_starts(tmp_path):
+    with pytest.raises(MemoryError, match="fewer tokens or depthwise"):
+        export(trained("texts", tmp_path, context=100_000, mixer="alpha:sharing=clip,radius=1"), tmp_path / "a.onnx")

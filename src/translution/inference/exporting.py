@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from translution import __version__
+from translution import __version__, memory
 from translution.atomic import replacing
 from translution.checks import one_of
 from translution.data.kind import Graph
@@ -47,6 +48,7 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, format: 
 
     Raises:
         ValueError: for a model of points or one that only fills in masked text, or if the file does not agree.
+        MemoryError: for the paper's layers on thousands of tokens, since the file computes a vector for each pair.
         FileExistsError: if `out` exists and is no .onnx file.
 
     Example:
@@ -63,6 +65,10 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, format: 
         graph: Graph = kind.graph()
     if (size := sum(parameter.nbytes for parameter in model.parameters())) > MAX_BYTES:
         raise ValueError(f"{run} has {size:,} bytes of weights, past the limit of {MAX_BYTES:,} for one ONNX file")
+    # The file holds a vector for each pair of tokens where a layer has tables, and its check about ten of those.
+    widths = [table.shape[-1] for name, table in model.named_parameters() if name.endswith("_table")]
+    pairs = len(graph.example) * math.prod(model.config.grid) ** 2
+    memory.require(40 * pairs * max(widths, default=0), _CPU, "the pairs of this export", "fewer tokens or depthwise")
     whole, width = _Whole(model, kind).eval(), max(1, len(kind.task.outputs))
     names = [*kind.task.exported(torch.zeros(1, width))]
     with _quietly():
