@@ -18,7 +18,7 @@ from pathlib import Path
 from translution.comparison.charts import Series, chart
 from translution.comparison.results import RESULTS, Record, read_results, summary
 from translution.comparison.table import cells, quality_title
-from translution.report.text import markdown_table
+from translution.display import markdown_table
 
 HERE = Path(__file__).resolve().parent
 PAGES = [HERE.parent / "README.md", *sorted(HERE.parent.glob("docs/*.md"))]

@@ -19,7 +19,7 @@ from training import tiny
 from translution import load
 from translution.cli import COMMANDS, main
 from translution.cli import train as train_command
-from translution.models.gpt import GPT
+from translution.models.families.gpt import GPT
 from translution.training import loop
 
 LEARN = {"steps": 40, "lr": 2e-2, "dim": 16}

@@ -31,7 +31,7 @@ def imports_of(path, modules):
 
 
 def test_no_folder_has_over_15_files():
-    counts = Counter(path.parent for path in FILES if path.name != "__init__.py")
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.py") if path.name != "__init__.py")
     assert len(counts) > 8 and max(counts.values()) <= 15, counts
 
 
@@ -42,6 +42,16 @@ def test_imports_form_no_circle_and_point_one_way():
     level = ["geometry", "ops", "layers", "interop"].index
     backwards = [(a, b) for a in graph for b in graph[a] if level(b.split(".")[1]) > level(a.split(".")[1])]
     assert not backwards
+
+
+def test_the_packages_folders_form_no_circle():
+    graph = {}
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        found = re.findall(r"^from translution\.(\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        graph.setdefault(own, set()).update({*found} - {own})
+    order = [*graphlib.TopologicalSorter(graph).static_order()]  # it raises on a circle
+    assert order.index("layers") < order.index("models") < order.index("data") < order.index("training")
 
 
 def test_only_the_binding_defines_derivatives():

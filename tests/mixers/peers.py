@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from translution import create_mixer, create_model
 from translution.bench import measure
-from translution.report.text import markdown_table
+from translution.display import markdown_table
 
 
 def copy(ours, peer, names, changes=None):

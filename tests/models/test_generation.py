@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from models.tiny import CAUSAL_MIXERS, gpt, ids
-from translution.models.generation import Sampler
+from translution.models.families.generation import Sampler
 
 
 def greedy_by_hand(model, x, steps):

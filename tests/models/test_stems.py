@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from models.tiny import images, vit
-from translution.models.stems import best_phase, central_phase, patchify, roll_back
+from translution.models.families.stems import best_phase, central_phase, patchify, roll_back
 
 
 def test_a_patch_is_flattened_as_row_column_channel():

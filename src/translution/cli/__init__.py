@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from translution import __version__
-from translution.report.text import printable
+from translution.display import printable
 
 # name: (module, summary)
 COMMANDS = {

@@ -36,7 +36,7 @@ def run(options: Options) -> None:
     from translution.comparison.running import PAGE, run_comparison
     from translution.comparison.table import as_markdown
     from translution.comparison.verdict import verdict
-    from translution.report.text import printable
+    from translution.display import printable
 
     results = run_comparison(options.data, options.out, options)
     print("", *map(printable, verdict(results)), sep="\n")

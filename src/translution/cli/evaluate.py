@@ -9,7 +9,7 @@ from tyro.conf import Positional
 
 from translution.cli import parsing
 from translution.data.options import Canvas, TableOptions
-from translution.report.text import printable
+from translution.display import printable
 from translution.training.options import Backend, Precision
 
 

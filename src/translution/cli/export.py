@@ -5,7 +5,7 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from translution.report.text import printable
+from translution.display import printable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from tyro.conf import Positional
 from translution.checks import integer
 from translution.cli import UsageError
 from translution.data.options import TABLE_FLAGS, TableOptions
-from translution.report.text import inert, printable
+from translution.display import inert, printable
 from translution.training.options import Backend
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from translution.cli import parsing
-from translution.report.text import printable
+from translution.display import printable
 from translution.training.options import TrainOptions
 from translution.training.presets import inherited
 

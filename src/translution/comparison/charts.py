@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
-from translution.report.text import printable
+from translution.display import printable
 
 _INK = "#010203"  # stands for the page's own colour of text, light or dark
 _STYLE = {

@@ -20,9 +20,9 @@ from translution.comparison.study import Entry, read_study, study_entries, with_
 from translution.comparison.table import as_csv
 from translution.comparison.trials import RUNS, run_trials
 from translution.data.pipeline import Data, Fitted
+from translution.display import printable
 from translution.layers.registry import POINT_MIXERS, describe_mixers, for_points, mixers_for, resolve
 from translution.layers.spec import MixerSpec, parse_mixers
-from translution.report.text import printable
 from translution.runs import folder
 from translution.runs.data import DATA, load_fitted
 from translution.runs.migration import as_released

@@ -5,7 +5,7 @@ import io
 from typing import NamedTuple
 
 from translution.comparison.results import Record, summary, training_seconds
-from translution.report.text import inert, markdown_table
+from translution.display import inert, markdown_table
 from translution.tasks.metrics import METRICS
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from translution.checks import one_of
 from translution.models.base import Model
 from translution.models.config import ModelConfig
-from translution.models.encoder import Encoder
-from translution.models.gpt import GPT
-from translution.models.points import PointModel
-from translution.models.vit import ViT
+from translution.models.families.encoder import Encoder
+from translution.models.families.gpt import GPT
+from translution.models.families.points import PointModel
+from translution.models.families.vit import ViT
 from translution.ops import BACKENDS
 
 FAMILIES: dict[str, Callable[..., Model]] = {"vit": ViT, "gpt": GPT, "encoder": Encoder, "points": PointModel}

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from translution.data.kind import Subject
 from translution.models.base import Model
-from translution.models.stems import patchify, roll_back
-from translution.models.vit import ViT
+from translution.models.families.stems import patchify, roll_back
+from translution.models.families.vit import ViT
 from translution.report.figures import colour_map, drawing, mosaic
 
 _TILE = 96  # pixels

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from translution.atomic import replacing
 from translution.data.options import Canvas
+from translution.display import markdown_table
 from translution.extras import require
 from translution.inference.evaluation import evaluate
-from translution.report.text import markdown_table
 from translution.runs.folder import read_log, read_run
 from translution.runs.opening import open_run
 from translution.training.loop import train

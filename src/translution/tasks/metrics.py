@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from translution.checks import some
-from translution.report.text import markdown_table
+from translution.display import markdown_table
 from translution.tasks.base import Metrics
 
 _LISTED = 30  # rows of a table by class

@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from translution import __version__
 from translution.data.pipeline import Data
+from translution.display import printable
 from translution.models.base import Model
 from translution.models.build import build_empty
-from translution.report.text import printable
 from translution.runs import folder
 from translution.tasks.metrics import badness
 from translution.training import finetune

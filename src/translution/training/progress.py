@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from translution.atomic import writing
 from translution.checks import some
-from translution.report.text import printable
+from translution.display import printable
 from translution.runs.folder import LOG, TENSORBOARD, rewind_log
 from translution.tasks.metrics import brief, describe
 from translution.training.options import Execution

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from translution.layers.core.cache import Cache
 from translution.models.base import check_mask
 from translution.models.config import GPTConfig
-from translution.models.generation import ModelCache, Sampler, stream_tokens
-from translution.models.text import TextModel
+from translution.models.families.generation import ModelCache, Sampler, stream_tokens
+from translution.models.families.text import TextModel
 
 
 class GPT(TextModel):

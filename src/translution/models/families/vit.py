@@ -12,7 +12,7 @@ from translution.layers.core.tables import TranslutionBase
 from translution.layers.spec import format_value
 from translution.models.base import ANY_LENGTH_OPTIONS, Model, check_mask, mean_of
 from translution.models.config import ViTConfig
-from translution.models.stems import Stem
+from translution.models.families.stems import Stem
 
 
 class ViT(Model):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from translution.layers.core.cache import Cache
 from translution.models.config import bounded_integer
-from translution.models.text import TextModel
+from translution.models.families.text import TextModel
 
 
 class ModelCache:

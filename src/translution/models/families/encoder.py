@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from translution.models.base import mean_of
 from translution.models.config import EncoderConfig
-from translution.models.text import TextModel
+from translution.models.families.text import TextModel
 
 EMBEDDING_DEVIATION = 0.02
 
