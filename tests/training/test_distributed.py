@@ -63,7 +63,9 @@ def test_runs_equal_one_processs_and_load_plain(name, pair, tmp_path):
     }[name]
     expected = train(pair.root / data, tmp_path, **options)
     assert pair.found[0][name] == pair.found[1][name] == tiny.close_to(expected, 1e-4)
-    torch.testing.assert_close(load(pair.root / name).state_dict(), tiny.weights(tmp_path), rtol=0, atol=CLOSE)
+    for own in ("", "last"):
+        found, alone = (load(run / own).state_dict() for run in (pair.root / name, tmp_path))
+        torch.testing.assert_close(found, alone, rtol=0, atol=CLOSE)
     losses = [[record["loss"] for record in folder.read_log(run)] for run in (pair.root / name, tmp_path)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
