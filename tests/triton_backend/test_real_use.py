@@ -50,7 +50,7 @@ def test_mixed_lengths(on, mixer):
     layer = create_mixer(mixer, 32, 2, 64, causal=True).to(on)
     for length in (1, 37, 300, 1100, 37):
         assert_equals_the_cpu(layer, torch.randn(2, length, 32, device=on))
-    assert PLANS.currsize <= PLANS.most_bytes
+    assert PLANS.currsize <= PLANS.maxsize
 
 
 @everywhere
