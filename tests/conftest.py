@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from translution.cli import main
 from translution.ops import library
+
+# So that `--precision auto` means float32 on every processor, in child processes too. Tests ask for bfloat16 by name.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -27,7 +27,7 @@ from translution.runs import folder
 from translution.runs.data import DATA, load_fitted
 from translution.runs.migration import as_released
 from translution.training.options import TrainOptions
-from translution.training.setup import RunSetup, make_setup, open_for
+from translution.training.setup import RunSetup, make_setup, open_for, precision_of
 from translution.training.world import World, choose_device
 
 CSV, PAGE = "results.csv", "index.html"
@@ -77,8 +77,9 @@ class _Comparison:
         asked = options.design.mixers if options.design.study else ()
         if unknown := [name for name in asked if name not in self.entries]:
             raise ValueError(f"{options.design.study} has no entry {unknown[0]!r}; it has {', '.join(self.entries)}")
+        data = self._data(next(entry for name, entry in self.entries.items() if not asked or name in asked).options)
+        self.entries = {name: self._with_precision(entry, data) for name, entry in self.entries.items()}
         self.chosen = [entry for entry in self.entries.values() if not asked or entry.name in asked]
-        data = self._data(self.chosen[0].options)
         task, recipe = data.kind.task, self.chosen[0].options.recipe
         metric = one_of(f"--metric for {task.name}", recipe.metric or task.metric_names[0], task.metric_names)
         if any(entry.options.recipe.patience for entry in self.chosen):
@@ -111,6 +112,15 @@ class _Comparison:
                         setup, design, last = self._setup(entry), entry.options.design, "release" in self._stored
                         for _ in run_trials(record, setup, design, self.out, self.world, self._teller(entry), last):
                             self._save()
+
+    def _with_precision(self, entry: Entry, data: Data) -> Entry:
+        """A comparison that is resumed keeps the precision that was chosen for it, also for the mixers that join."""
+        earlier = sorted(self._stored["entries"], key=lambda record: record["name"] != entry.name)
+        if entry.options.recipe.precision == "auto" and earlier:
+            precision = earlier[0]["options"].get("precision", "float32")
+        else:
+            precision = precision_of(entry.options.training(), data.kind)
+        return replace(entry, options=entry.options.updated(precision=precision))
 
     def _claim(self) -> dict[str, Record]:
         """The record of each entry, checked against any that the folder holds."""

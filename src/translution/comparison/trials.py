@@ -101,9 +101,7 @@ def _final_scores(run: Path, setup: RunSetup, world: World) -> Record:
     model = load(run, device=world.device, backend=setup.options.execution.backend)
 
     def scored(split: Split) -> Record:
-        return score(
-            model, split, world, batch_size=micro_batch_size(setup, world), precision=setup.options.recipe.precision
-        )
+        return score(model, split, world, batch_size=micro_batch_size(setup, world))
 
     return {name: brief(scored(split)) for name, split in splits.items()}
 

@@ -29,7 +29,7 @@ from translution.training.presets import from_keywords
 from translution.training.progress import Progress, tensorboard_writer
 from translution.training.saving.best import keep_if_best, read_best, save_answering
 from translution.training.saving.checkpoint import Position, load_checkpoint, save_checkpoint
-from translution.training.saving.claim import begun_with, claim, earlier_result, refuse_taken
+from translution.training.saving.claim import as_begun, begun_with, claim, earlier_result, refuse_taken
 from translution.training.scoring import score
 from translution.training.setup import RunSetup, make_setup
 from translution.training.signals import Interrupted, StopRequest
@@ -69,7 +69,8 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
                 with folder.locked(out):
                     folder.finish_replacing(out)
         refuse_taken(out, options)
-        setup = make_setup(data, options, begun_with(out, execution))
+        setup = make_setup(data, as_begun(out, options), begun_with(out, execution))
+        options = setup.options
         model = build_empty(setup.config, backend=execution.backend)
         record = _new_record(setup, model)
         if result := earlier_result(out, record, execution):
@@ -233,7 +234,6 @@ def _score(setup: RunSetup, model: Model, world: World, between: Callable[[], No
             setup.data.splits["val"],
             world,
             batch_size=micro_batch_size(setup, world),
-            precision=setup.options.recipe.precision,
             limit=setup.options.execution.eval_examples,
             between=between,
         )

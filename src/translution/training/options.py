@@ -87,8 +87,9 @@ class Recipe:
     """Decoupled weight decay, on matrices and tables."""
     clip: float = 1.0
     """Largest norm of the gradient. 0 turns clipping off."""
-    precision: Precision = "float32"
-    """bfloat16 turns autocast on. Weights and the optimiser stay float32."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the products in a training step. auto takes bfloat16 where the processor or GPU has it, except for points.
+    Weights, sums, the optimiser and validation stay float32."""
     seed: int = 0
     """Decides the first weights, the batches, augmentation and dropout."""
     metric: str | None = None

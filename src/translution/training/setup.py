@@ -8,12 +8,15 @@ from typing import Any
 
 from translution.checks import one_of
 from translution.data.batches import TrainBatches
+from translution.data.kind import Kind
 from translution.data.pipeline import Data, Fitted, open_data, reopen_data
 from translution.models.config import ModelConfig
 from translution.models.create import create_model
 from translution.models.names import MODELS, family_of
+from translution.ops.fused import products
 from translution.training import finetune
 from translution.training.options import MAX_STEPS, TrainOptions
+from translution.training.world import choose_device
 
 DEFAULT_STEPS = 1000
 
@@ -54,10 +57,19 @@ def open_for(source: str | os.PathLike[str], options: TrainOptions, begun: Fitte
     )
 
 
+def precision_of(options: TrainOptions, kind: Kind) -> str:
+    """What --precision stands for. Energies and forces need float32's digits."""
+    if options.recipe.precision != "auto":
+        return options.recipe.precision
+    fast = kind.family != "points" and products.has_bfloat16(choose_device(options.execution.device))
+    return "bfloat16" if fast else "float32"
+
+
 def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions, begun: Fitted | None = None) -> RunSetup:
     architecture, recipe = options.architecture, options.recipe
     data = source if isinstance(source, Data) else open_for(source, options, begun)
     kind, notes = data.kind, list[str]()
+    options = options.updated(precision=precision_of(options, kind))
     if architecture.init is not None:
         config, notes = finetune.adapt_config(architecture, kind)
     else:

@@ -70,7 +70,7 @@ def compute_gradient(
     total = torch.zeros((), device=world.device)
     for index, (x, y) in enumerate(zip(inputs.tensor_split(pieces), targets.tensor_split(pieces), strict=True)):
         with deferred_sync(module, index < pieces - 1):
-            with world.autocast(precision):
+            with world.autocast("float32" if kind and kind.second_order else precision):
                 loss = kind.loss(module, x, y, world.device) if kind else cross_entropy(module(x), y)
             (loss * (world.size / count)).backward()  # DDP and FSDP2 average over the processes
         total += loss.detach()

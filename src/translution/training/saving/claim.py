@@ -28,6 +28,13 @@ def refuse_taken(out: Path, options: TrainOptions) -> None:
         )
 
 
+def as_begun(out: Path, options: TrainOptions) -> TrainOptions:
+    """A run that is resumed keeps the precision that was chosen for it, on any machine."""
+    if options.recipe.precision == "auto" and options.execution.resume and (out / folder.RUN).exists():
+        return options.updated(precision=folder.read_run(out)["options"].get("precision", "float32"))
+    return options
+
+
 def begun_with(out: Path, execution: Execution) -> Fitted | None:
     """What a run that is resumed settled of its data. Without a whole copy of that, it is settled again."""
     for own in ("", folder.BEST, folder.LAST) if execution.resume and (out / folder.RUN).exists() else ():

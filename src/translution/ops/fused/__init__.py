@@ -1,0 +1,1 @@
+"""What a training step does around its mixers: products, norms, the MLP and the loss."""
