@@ -25,6 +25,7 @@ FORMATS = [
 ]
 MODEL_MEMBERS = ["forward", "attention_maps", "count_parameters", "init_weights", "any_length", "blocks", "config"]
 MIXER_MEMBERS = ["supports", "wants_positions", "wants_class_token", "dim", "heads", "head_dim", "causal", "tokens"]
+MIXER_MEMBERS += ["takes_documents"]
 OWN_MEMBERS = {"gpt": ["generate", "stream"]}
 INNER_KEYWORDS = (
     "cache=None",

@@ -19,6 +19,7 @@ class Pairs(NamedTuple):
     mask: Tensor | None = None  # True for the pairs that take part. It broadcasts over (batch, heads, queries, keys).
     bias: Tensor | None = None  # added to the scores. It broadcasts likewise.
     host: Geometry | None = None  # who attends, if a converted model decides that and `geometry` gives only the rows
+    documents: Tensor | None = None  # (batch, tokens), `numbered`, for the whole input. A pair stays within one.
 
     @property
     def reach(self) -> Geometry:
@@ -35,12 +36,16 @@ class Pairs(NamedTuple):
 
     def allowed(self, device: torch.device) -> Tensor | None:
         """The pairs that attend, or None if that is all of them."""
-        reach, region = self.reach, self.region
+        reach, region, mask = self.reach, self.region, self.mask
+        if self.documents is not None:
+            query, key = region.tokens(device)
+            same = (self.documents[:, query] == self.documents[:, key])[:, None]
+            mask = same if mask is None else same & mask
         if not reach.limited and (not reach.causal or region.keys[-1][1] <= region.queries[0] + 1):
-            return self.mask
+            return mask
         query, key = region.tokens(device)
         attends = reach.attends(query, key, region.grid) if reach.limited else query >= key
-        return attends if self.mask is None else attends & self.mask
+        return attends if mask is None else attends & mask
 
     def within(self, block: Region) -> "Pairs":
         """The pairs of a block of the region, which must have one span of keys."""
@@ -53,7 +58,7 @@ class Pairs(NamedTuple):
                 x = torch.cat([x[..., start - key : stop - key] for start, stop in block.keys], -1)
             return x
 
-        return Pairs(self.geometry, block, part(self.mask), part(self.bias), self.host)
+        return self._replace(region=block, mask=part(self.mask), bias=part(self.bias))
 
 
 def block_size(geometry: Geometry, region: Region) -> int | None:

@@ -87,6 +87,7 @@ class AlphaTranslution(TranslutionBase):
         x: Tensor,
         *,
         mask: Tensor | None = None,
+        documents: Tensor | None = None,
         grid: Grid | None = None,
         source: Tensor | None = None,
         source_grid: Grid | None = None,
@@ -96,7 +97,7 @@ class AlphaTranslution(TranslutionBase):
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        call = self._prepare(x, mask, grid, cache, queries, extras)
+        call = self._prepare(x, mask, documents, grid, cache, queries, extras)
         call = self._with_source(call, source, source_grid, source_mask, extras.value_source)
         if (decoded := alpha_step.decode(self, call)) is not None:  # all that follows, in one kernel
             return decoded

@@ -29,6 +29,8 @@ class Attention(SoftmaxMixer):
     `taps`, for all axes or for each, adds a depthwise convolution to Q, K and V, as in Primer (arXiv 2109.08668).
     """
 
+    takes_documents = True
+
     def __init__(
         self,
         dim: int,
@@ -76,13 +78,14 @@ class Attention(SoftmaxMixer):
         x: Tensor,
         *,
         mask: Tensor | None = None,
+        documents: Tensor | None = None,
         grid: Grid | None = None,
         cache: Cache | None = None,
         queries: tuple[int, int] | None = None,
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        call = self._prepare(x, mask, grid, cache, queries, extras)
+        call = self._prepare(x, mask, documents, grid, cache, queries, extras)
         features = self.proj(call.inputs[0])
         if self.conv_weight is None and not self.rope:
             qkv = features.split_with_sizes(self.widths, 2)

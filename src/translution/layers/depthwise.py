@@ -50,6 +50,8 @@ class DepthwiseTranslution(SoftmaxMixer):
         y = layer(torch.randn(8, 21, 64), grid=(4, 5))  # (8, 21, 64)
     """
 
+    takes_documents = True
+
     def __init__(
         self,
         dim: int,
@@ -90,6 +92,7 @@ class DepthwiseTranslution(SoftmaxMixer):
         x: Tensor,
         *,
         mask: Tensor | None = None,
+        documents: Tensor | None = None,
         grid: Grid | None = None,
         source: None = None,
         cache: Cache | None = None,
@@ -99,7 +102,7 @@ class DepthwiseTranslution(SoftmaxMixer):
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`, but it refuses a `source`."""
         if source is not None:
             raise ValueError("DepthwiseTranslution takes no source; Translution and AlphaTranslution do")
-        call = self._prepare(x, mask, grid, cache, queries, extras)
+        call = self._prepare(x, mask, documents, grid, cache, queries, extras)
         x = call.inputs[0]
 
         # Each feature gains its neighbours', and RoPE turns Q and K.

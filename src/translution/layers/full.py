@@ -91,6 +91,7 @@ class Translution(TranslutionBase):
         x: Tensor,
         *,
         mask: Tensor | None = None,
+        documents: Tensor | None = None,
         grid: Grid | None = None,
         source: Tensor | None = None,
         source_grid: Grid | None = None,
@@ -106,6 +107,8 @@ class Translution(TranslutionBase):
             mask: boolean, and True for what takes part: (batch, tokens) for padding, or (batch, tokens, tokens) for
                 pairs, with the class token. Padded inputs are zeroed first, so even NaN is harmless there, and they
                 keep their places on the grid. A query with no keys gives the last Linear's bias.
+            documents: (batch, tokens) integers, for sequences that are packed into one row, on one axis. Each run of
+                equal ids is a document, and gets the outputs that it would get alone.
             grid: this input's shape, if it is not the one built for. A 1-D layer reads it from `x`. A larger grid needs
                 "clip" or "log" sharing, or a `max_distance`.
             source: (batch, source tokens, dim), for cross-attention: the keys and values come from it. It lies on the
@@ -116,7 +119,7 @@ class Translution(TranslutionBase):
             source_mask: (batch, source tokens) for padding, or (batch, tokens, source tokens) for pairs. `mask` is then
                 only the padding of `x`.
         """
-        call = self._prepare(x, mask, grid, cache, queries, extras)
+        call = self._prepare(x, mask, documents, grid, cache, queries, extras)
         call = self._with_source(call, source, source_grid, source_mask, extras.value_source)
         (xq, xk, xv), tables = call.inputs, (self.q_table, self._repeat(self.k_table), self._repeat(self.v_table))
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry import Geometry, Region, as_grid
+from translution.geometry.documents import numbered
 from translution.layers.core.cache import Cache
 
 Grid = int | Sequence[int]
@@ -42,6 +43,7 @@ class Mixer(nn.Module):
     supports: Collection[str] = ()  # keys of ABILITIES
     wants_positions = False  # whether a model should add absolute positions to its input
     wants_class_token = True  # whether a ViT should classify from one, and not from the mean of the tokens
+    takes_documents = False  # whether a call may give `documents=`
     layout = Layout()
 
     def __init__(self, dim: int, heads: int, geometry: Geometry, head_dim: int | None, dropout: float) -> None:
@@ -113,6 +115,25 @@ class Mixer(nn.Module):
         """The numbers that a region's queries and keys have in the built grid, each as a vector."""
         queries, keys = region.tokens(device)
         return self.geometry.slot(queries[:, 0], region.grid), self.geometry.slot(keys[0], region.grid)
+
+    def _number_documents(self, x: Tensor, ids: Tensor | None, cache: Cache | None) -> Tensor | None:
+        """Checks a call's `documents`, and gives each document its own number."""
+        if ids is None:
+            return None
+        if not self.takes_documents:
+            raise ValueError(f"{type(self).__name__} cannot keep packed documents apart: give each a row of the batch")
+        if len(self.geometry.axes) > 1 or self.geometry.class_token:
+            raise ValueError("documents need a layer on a 1-D grid, with no class token")
+        if cache is not None:
+            raise ValueError("documents cannot go with a cache: decode each in its own row of the batch")
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+            given = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+            raise TypeError(f"documents must be a tensor of integers, with an id for each token, got {given}")
+        if ids.shape != x.shape[:2]:
+            raise ValueError(f"documents must have shape {tuple(x.shape[:2])}, got {tuple(ids.shape)}")
+        if ids.device != x.device:
+            raise ValueError(f"documents must be on x's device, {x.device}, got {ids.device}")
+        return numbered(ids)
 
     def _zero_padding(self, x: Tensor, mask: Tensor | None, tokens: int) -> Tensor:
         """Checks a mask over `tokens`, which end with those of `x`, and zeroes the inputs that take no part."""

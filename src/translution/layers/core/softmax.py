@@ -70,7 +70,8 @@ class Call(NamedTuple):
             x, grid = self.cache.recent(widths, x, held) if stencil.behind[0] else x, (held + x.shape[1],)
         first = self.start - held
         sees = None if mask is None or mask.ndim == 2 else lambda query, key: mask[:, first + query, first + key]
-        return x, Window(stencil, grid, (held + start, held + stop), widths, head_dim, first, sees, self.options[1])
+        outputs, backend = (held + start, held + stop), self.options[1]
+        return x, Window(stencil, grid, outputs, widths, head_dim, first, sees, backend, self.pairs.documents)
 
     def problem(
         self, scale: float, dense: Sequence[Any], per_pair: Sequence[Any] = _ABSENT, tables: Sequence[Any] = _ABSENT
@@ -104,10 +105,10 @@ class SoftmaxMixer(Mixer):
         self.rope, self.backend = False, "auto"
 
     def attention_weights(
-        self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **source: Any
+        self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **others: Any
     ) -> Tensor:
         """The weights that `forward` uses, before dropout, as (batch, heads, queries, keys)."""
-        return self.forward(x, mask=mask, grid=grid, **source, extras=Extras(need_weights=True, dropout=False))[1]
+        return self.forward(x, mask=mask, grid=grid, **others, extras=Extras(need_weights=True, dropout=False))[1]
 
     def extra_repr(self) -> str:
         flags = {"causal": self.geometry.causal, "class_token": self.geometry.class_token, "rope": self.rope}
@@ -119,6 +120,7 @@ class SoftmaxMixer(Mixer):
         self,
         x: Tensor,
         mask: Tensor | None,
+        documents: Tensor | None,
         grid: Grid | None,
         cache: Cache | None,
         queries: Span | None,
@@ -132,7 +134,7 @@ class SoftmaxMixer(Mixer):
         if mask is not None:
             allowed = mask[:, None, None, first:] if mask.ndim == 2 else mask[:, None, start:stop, first:]
         options = self.dropout if self.training and extras.dropout else 0.0, self.backend, extras.need_weights
-        pairs = Pairs(self.geometry, region, allowed, extras.bias)
+        pairs = Pairs(self.geometry, region, allowed, extras.bias, None, self._number_documents(x, documents, cache))
         return Call((x, x, x), pairs, self.heads, options, mask, end - x.shape[1], queries, cache)
 
     def _with_source(
@@ -144,6 +146,8 @@ class SoftmaxMixer(Mixer):
                 raise ValueError("source_grid and source_mask describe a source, but source is None")
             return call
         x, own, bias, first = call.inputs[0], call.pairs.region.grid, call.pairs.bias, int(self.geometry.class_token)
+        if call.pairs.documents is not None:
+            raise ValueError("documents cannot go with a source: source_mask takes the pairs")
         if call.cache is not None or call.outputs is not None or (call.mask is not None and call.mask.ndim == 3):
             raise ValueError("with a source, mask is the padding of x alone, and source_mask takes the pairs")
         grid = self._region(source, own if grid is None and len(own) > 1 else grid, None, None, "source").grid

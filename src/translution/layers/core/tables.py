@@ -40,6 +40,7 @@ class TranslutionBase(SoftmaxMixer):
             "larger": all(axis.any_length for axis in self.geometry.axes),
         }
         self.supports = tuple(ability for ability in ABILITIES if able.get(ability, True))
+        self.takes_documents = able["left_padding"] and able["smaller"]
 
     def _add_tables(
         self, width_in: int, widths_out: Mapping[str, int], device: torch.device | str | None, dtype: torch.dtype | None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from translution.geometry import Geometry, Region
+from translution.geometry.documents import each_alone
 from translution.layers.core.base import Grid, Mixer, token_span
 from translution.layers.core.cache import Cache
 
@@ -22,6 +23,8 @@ class TokenMixer(Mixer):
         supports: any of "causal", "class_token", "padding", "left_padding", "pairs", "smaller" and "larger".
         wants_positions: whether a model should add learned absolute positions to its input.
         wants_class_token: whether a ViT should classify from a class token, and not from the mean of the tokens.
+        takes_documents: whether a call may give `documents=`. `mix` then gets each document as a row of its own, so
+            `supports` must list "padding" and "smaller".
         dim, heads, head_dim, causal, class_token, dropout: as the model gave them.
         tokens: how many tokens the built grid has, with any class token.
 
@@ -68,6 +71,7 @@ class TokenMixer(Mixer):
         x: Tensor,
         *,
         mask: Tensor | None = None,
+        documents: Tensor | None = None,
         grid: Grid | None = None,
         cache: Cache | None = None,
         queries: tuple[int, int] | None = None,
@@ -79,6 +83,10 @@ class TokenMixer(Mixer):
         if mask is not None:
             self.require("padding" if mask.ndim == 2 else "pairs")
             mask = mask[:, first:] if mask.ndim == 2 else mask[:, first:, first:]
+        if (documents := self._number_documents(x, documents, cache)) is not None and x.numel():
+            apart = torch.compiler.disable(each_alone) if torch.compiler.is_compiling() else each_alone
+            (y,) = apart(lambda parts, mask: [self.forward(*parts, mask=mask)], documents, [x], mask, self.causal)
+            return query_rows(y, region)
         features = self._features(x)
         if cache is not None:
             features = dict(zip(features, cache.extend([*features.values()], self._reach), strict=True))

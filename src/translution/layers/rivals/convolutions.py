@@ -24,6 +24,7 @@ class _Convolution(TokenMixer):
     """`taps` and `dilation` take one value or one per axis. `index` is the block's place in its model."""
 
     supports = ("causal", "padding", "left_padding", "smaller", "larger")
+    takes_documents = True
     _taps_on_a_line = 7
     _dilations: tuple[int, ...] = (1,)  # by block, and then from the start again
 

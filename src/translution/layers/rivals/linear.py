@@ -65,6 +65,7 @@ class Performer(_LinearCost):
     """
 
     supports = ("causal", "class_token", "padding", "left_padding", "smaller", "larger")
+    takes_documents = True
 
     def __init__(self, dim: int, heads: int, grid: Grid, *, features: int | None = None, **host: Any) -> None:
         super().__init__(dim, heads, grid, **host)

@@ -97,7 +97,7 @@ class ConViT(nn.Module):
             offsets = offsets * ((queries > 0) & (keys > 0))
         terms = torch.cat([offsets, offsets.square().sum(0, keepdim=True)])
         scores = (self.direction[:, :, None, None] * terms).sum(1)  # not a product, which autocast would round
-        if problem.pairs.mask is not None:
+        if problem.pairs.mask is not None or problem.pairs.documents is not None:
             scores = scores.repeat(weights.shape[0], 1, 1, 1)
         local, gate = pairwise.softmax(problem, scores), self.gate.sigmoid()[:, None, None]
         mixed = torch.addcmul((gate * local).to(weights.dtype), weights, (1 - gate).to(weights.dtype))

@@ -111,13 +111,14 @@ class Synthesizer(SoftmaxMixer):
         x: Tensor,
         *,
         mask: Tensor | None = None,
+        documents: Tensor | None = None,
         grid: Grid | None = None,
         cache: Cache | None = None,
         queries: tuple[int, int] | None = None,
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
-        call = self._prepare(x, mask, grid, cache, queries, extras)
+        call = self._prepare(x, mask, documents, grid, cache, queries, extras)
         parts = call.project(self.proj, [self.inner * self.dot, self.inner * self.dot, self.inner])
         qkv = [None if part is None else split_heads(part, self.head_dim) for part in parts]
         mixed = in_blocks(self._attend, call.problem(self.head_dim**-0.5, qkv, (call.inputs[0], None, None)))

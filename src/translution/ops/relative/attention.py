@@ -19,12 +19,13 @@ _OPERANDS = ("q", "k", "v", "out", "q_grad", "k_grad", "v_grad")
 
 def builds_mask(pairs: Pairs) -> bool:
     """Whether attention needs a queries × keys mask, and so blocks if the input is long."""
-    return pairs.reach.limited or (pairs.reach.causal and not (pairs.mask is None and pairs.bias is None))
+    masked = pairs.mask is not None or pairs.bias is not None
+    return pairs.reach.limited or pairs.documents is not None or (pairs.reach.causal and masked)
 
 
 def attend(problem: Problem) -> Attended:
     (pairs, heads, scale, q, k, v), dropout = problem[:6], problem.dropout
-    by_hint = pairs.mask is None and pairs.bias is None and not pairs.reach.limited and pairs.is_square
+    by_hint = pairs.mask is None and pairs.bias is None and not builds_mask(pairs) and pairs.is_square
     allowed = None if by_hint else pairs.allowed(q.device)
     if allowed is None and pairs.bias is None:
         return Attended(join_heads(*unmasked(q, k, v, by_hint and pairs.reach.causal, scale, dropout, problem.backend)))

@@ -20,7 +20,8 @@ from translution.ops.relative.definition import Attended, Problem
 # The op's inputs that have gradients. Of each, what lies along its last two axes: queries, keys, or neither.
 _AXES = {"q": "q-", "k": "k-", "v": "k-", "xq": "q-", "xk": "k-", "xv": "k-", "tq": "--", "tk": "--", "tv": "--"}
 _AXES["bias"] = "qk"
-_OPTIONS = "Tensor? mask, Tensor? seed, int heads, float scale, float dropout, ScalarType? autocast, str host"
+_MASKS = "Tensor? mask, Tensor? documents"
+_OPTIONS = "Tensor? seed, int heads, float scale, float dropout, ScalarType? autocast, str host"
 
 
 def supports(problem: Problem) -> bool:
@@ -33,14 +34,15 @@ def attend(problem: Problem) -> Attended:
     kind = (xv if v is None else v).device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     seed = torch.randint(2**62, (), device="cpu") if problem.dropout else None
-    options = pairs.mask, seed, heads, scale, problem.dropout, autocast, pairs.reach.text, *pairwise.where(problem)
-    out, cut = _blocks(*problem.tensors, pairs.bias, *options), 0 if v is None else heads * v.shape[3]
+    options = seed, heads, scale, problem.dropout, autocast, pairs.reach.text, *pairwise.where(problem)
+    out = _blocks(*problem.tensors, pairs.bias, pairs.mask, pairs.documents, *options)
+    cut = 0 if v is None else heads * v.shape[3]
     return Attended(None if v is None else out[..., :cut], None if xv is None else out[..., cut:])
 
 
 def _new_output(*arguments: Any) -> Tensor:
     """Both parts of the result side by side, as (batch, queries, width)."""
-    q, _, v, xq, _, xv, _, _, tv, _, _, _, heads, _, _, autocast, *_ = arguments
+    q, _, v, xq, _, xv, _, _, tv, _, _, _, _, heads, _, _, autocast, *_ = arguments
     queries, values = xq if q is None else q, xv if v is None else v
     width = (0 if v is None else heads * v.shape[3]) + (0 if xv is None else tv.shape[2])
     dtype = values.dtype if values.dtype == torch.float64 else autocast or values.dtype
@@ -54,7 +56,8 @@ def _index(x: Tensor, axes: str, along: dict[str, Any]) -> tuple[Any, ...]:
 
 def _each_block(arguments: Sequence[Any]) -> Iterator[tuple[slice, list[tuple[Any, ...]], Any]]:
     """Each block's queries, its index into each input that is present, and its result as a function of those parts."""
-    inputs, (mask, seed, heads, scale, dropout, autocast, host, *where, backend) = arguments[:10], arguments[10:]
+    *inputs, mask, documents, seed, heads, scale, dropout, autocast, host = arguments[:18]
+    *where, backend = arguments[18:]
     (geometry, region), reach = located(*where), Geometry.parse(host)
     device = next(x for x in inputs if x is not None).device
 
@@ -62,7 +65,7 @@ def _each_block(arguments: Sequence[Any]) -> Iterator[tuple[slice, list[tuple[An
         present = iter(parts)
         *tensors, bias = [None if x is None else next(present) for x in inputs]
         problem = Problem._make(
-            [Pairs(geometry, block, allowed, bias, reach), heads, scale, *tensors, dropout, backend, False]
+            [Pairs(geometry, block, allowed, bias, reach, documents), heads, scale, *tensors, dropout, backend, False]
         )
         path = attention if not problem.has_tables else dense if dense.supports(problem) else pairwise
         with torch.autocast(device.type, autocast, autocast is not None, cache_enabled=False):
@@ -101,5 +104,5 @@ def _backward(_: Any, grads: tuple[Tensor], *arguments: Any) -> list[Tensor | No
     return [None if x is None else sums.pop(0).to(x.dtype) for x in arguments[:10]]
 
 
-_SCHEMA = ", ".join([*(f"Tensor? {name}" for name in _AXES), _OPTIONS, pairwise.WHERE])
+_SCHEMA = ", ".join([*(f"Tensor? {name}" for name in _AXES), _MASKS, _OPTIONS, pairwise.WHERE])
 _blocks = bind(10, _forward, _backward, Op("attention_blocks", _SCHEMA, _new_output))

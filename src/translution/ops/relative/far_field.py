@@ -35,6 +35,7 @@ def supports(problem: Problem) -> bool:
         tokens > max(fewest, TOKENS_PER_OFFSET * geometry.axes[0].shared_from)
         and start == 0
         and pairs.is_square
+        and pairs.documents is None
         and (pairs.mask is None or pairs.mask.shape[1:] == (1, 1, tokens))
     )
 

@@ -1,6 +1,7 @@
 """`relative_attention`, the choice of the path that computes it, and the blocks that a long input runs in."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from translution.geometry.pairs import UNBLOCKED_TOKENS, query_blocks
-from translution.ops.relative import attention, compiled, definition, dense, far_field, pairwise, step
+from translution.ops.relative import attention, compiled, definition, dense, far_field, packed, pairwise, step
 from translution.ops.relative.definition import Attended, Problem
 
 PIECE = 256  # tokens
@@ -16,6 +17,8 @@ PIECE = 256  # tokens
 
 def relative_attention(problem: Problem) -> Attended:
     """What `definition.attend` computes, by the fastest path that applies."""
+    if packed.supports(problem):
+        return packed.attend(relative_attention, problem)
     if not problem.has_tables and not problem.need_weights and problem.backend != "reference":
         if not attention.builds_mask(problem.pairs):
             return attention.attend(problem)
@@ -35,6 +38,8 @@ def in_blocks(attend: Callable[[Problem], Attended], problem: Problem) -> Attend
 
     Where blocks reach many keys, backward recomputes them one at a time, so that no tokens × tokens tensor is kept.
     """
+    if packed.supports(problem):
+        return packed.attend(partial(in_blocks, attend), problem)
     pairs, (q, k, v, xq, xk, xv, *_) = problem.pairs, problem.tensors
     blocks = [pairs.region] if problem.need_weights else query_blocks(pairs.reach, pairs.region)
     if blocks == [pairs.region] or not blocks:

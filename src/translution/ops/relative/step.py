@@ -41,6 +41,7 @@ def supports(problem: Problem) -> bool:
         and all(table is None or (table.shape == (rows, width, width) and table.is_contiguous()) for table in tables)
         and (pairs.mask is None or pairs.mask.shape[1] == 1)
         and (pairs.host is None or whole)
+        and pairs.documents is None
     )
 
 

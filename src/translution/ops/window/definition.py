@@ -32,12 +32,16 @@ class Window(NamedTuple):
     position: int = 0  # of the first token, for RoPE
     sees: Sees | None = None
     backend: str = "auto"
+    documents: Tensor | None = None  # (batch, tokens), `numbered`, on one axis with no prefix. A sum stays within one.
 
 
 def sum_by_shifts(x: Tensor, weight: Tensor, window: Window) -> Tensor:
     """The sums on the grid, from the grid's tokens."""
     stencil, (start, stop), first = window.stencil, window.outputs, window.stencil.prefix
     terms = _shifted(x, window)
+    if window.documents is not None:
+        own = window.documents[..., None]
+        terms = [term.where(other == own, 0) for term, other in zip(terms, _shifted(own, window), strict=True)]
     if window.sees is not None:
         numbers = torch.arange(first + x.shape[1], device=x.device)[:, None]
         keys = torch.cat(_shifted(numbers[None, first:], window), -1).view(-1, len(stencil.offsets))

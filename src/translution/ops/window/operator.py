@@ -32,7 +32,7 @@ def window_sum(
 def _stock(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> tuple[Tensor, ...]:
     """Inductor fuses the definition's shifts, and would compile a convolution's backward pass anew for each length."""
     dispatch.check_native(window.backend, x)
-    plain = window.backend == "reference" or window.sees is not None or under_compile()
+    plain = window.backend == "reference" or window.sees is not None or window.documents is not None or under_compile()
     plain = plain or 0 in window.grid or len(window.grid) > MAX_AXES  # these have no convolution
     return definition.window_sum(x, weight, base, gate, window, definition.sum_by_shifts if plain else _convolve)
 
@@ -47,6 +47,8 @@ def _convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
 
 def has_kernel(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> bool:
     if (weight is None and not window.head_dim) or window.sees is not None or len(window.grid) > MAX_AXES:
+        return False
+    if window.documents is not None and weight is not None:
         return False
     if not _wants_triton(x, window):
         return takes(window.backend, FLOAT32_OR_64, x, weight, base, gate)
