@@ -32,7 +32,7 @@ COUNTS = {
 
 
 def test_the_papers_models_have_their_parameter_counts():
-    named = [name for name in list_models() if not name.startswith(("vit-", "gpt-", "encoder-", "points-"))]
+    named = [name for name in list_models() if not name.startswith(("vit-", "gpt-", "lm-", "encoder-", "points-"))]
     assert {name: create_model(name, device="meta").count_parameters() for name in named} == COUNTS
 
 

@@ -30,6 +30,11 @@ def gpt(mixer="alpha:rank=2", **options):
     return create_model("gpt-a", mixer=mixer, **SMALL | {"context": 8, "vocab": 23} | options).eval()
 
 
+def lm(mixer=None, **options):
+    sizes = {"depth": 3, "context": 8, "vocab": 23, "ngrams": 101}
+    return create_model("lm-a", mixer=mixer, **SMALL | sizes | options).eval()
+
+
 def encoder(mixer="alpha:rank=2", **options):
     return create_model("encoder-a", mixer=mixer, **SMALL | {"context": 8, "vocab": 23} | options).eval()
 

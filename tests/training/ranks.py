@@ -24,6 +24,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 IMAGES = tiny.NOISY | {"dropout": 0.0, "batch_size": 7, "mixer": "translution+alpha:rank=2", "eval_every": 2}
 MUON = IMAGES | {"optimizer": "muon", "mixer": "translution+depthwise", "checkpoint_every": 2}
 TEXT = tiny.TEXT | {"batch_size": 5, "accumulate": 2, "activation_checkpointing": True}
+LM = TEXT | {"model": "lm-a", "mixer": None, "depth": 2}
 
 
 def gradients(world, execution):
@@ -54,6 +55,7 @@ def work(rank, parallel, root):
     found["five"] = loop.train(five, root / "five", **IMAGES, parallel=parallel)
     found["one"] = loop.train(one, root / "one", **IMAGES, parallel=parallel)
     found["text"] = loop.train(text, root / "text", **TEXT, parallel=parallel)
+    found["lm"] = loop.train(text, root / "lm", **LM, parallel=parallel)
     found["muon"] = loop.train(five, root / "muon", **MUON, parallel=parallel)
     found["tuned"] = loop.train(five, root / "tuned", **IMAGES, init=root / "five", image_size=12, parallel=parallel)
     found["evaluate"] = [evaluate(root / "five", data, batch_size=2, device="cpu") for data in (five, one)]

@@ -52,12 +52,13 @@ def test_each_process_holds_half_of_the_tables_under_fsdp(pair):
     assert shares == (pytest.approx([5 / 9, 4 / 9]) if pair.parallel == "fsdp" else [1, 1])
 
 
-@pytest.mark.parametrize("name", ["five", "one", "text", "muon", "tuned"])
+@pytest.mark.parametrize("name", ["five", "one", "text", "lm", "muon", "tuned"])
 def test_runs_equal_one_processs_and_load_plain(name, pair, tmp_path):
     data, options = {
         "five": ("five.npz", ranks.IMAGES),
         "one": ("one.npz", ranks.IMAGES),
         "text": ("corpus.txt", ranks.TEXT),
+        "lm": ("corpus.txt", ranks.LM),
         "muon": ("five.npz", ranks.MUON),
         "tuned": ("five.npz", ranks.IMAGES | {"init": pair.root / "five", "image_size": 12}),
     }[name]

@@ -19,6 +19,7 @@ _HOMES = {
     "alpha": "alpha:AlphaTranslution",
     "translution": "full:Translution",
     "depthwise": "depthwise:DepthwiseTranslution",
+    "near": "near:Near",
     "synthesizer": "rivals.synthesizer:Synthesizer",
     "mlp-mixer": "rivals.mlps:MLPMixer",
     "ffn-stack": "rivals.mlps:FFNStack",

@@ -38,11 +38,12 @@ class Model(nn.Module):
         layouts = [
             mixer.layout if config.norm == "own" else mixer.layout._replace(norm=config.norm) for mixer in mixers
         ]
+        self.lean = lean = config.block == "lean"
         self.blocks = nn.ModuleList(
-            Block(mixer, config.dim, mlp_dim=config.mlp_dim, dropout=config.dropout, layout=layout)
+            Block(mixer, config.dim, mlp_dim=config.mlp_dim, dropout=config.dropout, layout=layout, lean=lean)
             for mixer, layout in zip(mixers, layouts, strict=True)
         )
-        self.norm = nn.Identity() if layouts[-1].norm == "post" else make_norm(layouts[-1], config.dim)
+        self.norm = nn.Identity() if layouts[-1].norm == "post" else make_norm(layouts[-1], config.dim, lean)
 
     @staticmethod
     def _build_mixers(config: Any, backend: str, **host: Any) -> list[Any]:
@@ -60,6 +61,11 @@ class Model(nn.Module):
     def any_length(self) -> bool:
         """Whether the model takes inputs larger than it was built for."""
         return self.positions is None and all(mixer.any_length for mixer in self.mixers)
+
+    @property
+    def takes_documents(self) -> bool:
+        """Whether every mixer can keep packed documents apart."""
+        return all(getattr(mixer, "takes_documents", False) for mixer in self.mixers)
 
     def count_parameters(self) -> int:
         """How many numbers training changes."""

@@ -28,31 +28,49 @@ class Affine(nn.Module):
         return x * self.weight if self.bias is None else torch.addcmul(self.bias, self.weight, x)
 
 
-def make_norm(layout: Layout, dim: int) -> nn.Module:
-    return Affine(dim) if layout.norm == "affine" else nn.LayerNorm(dim, layout.eps)
+class SquaredReLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.relu().square()
+
+
+def make_norm(layout: Layout, dim: int, lean: bool = False) -> nn.Module:
+    return Affine(dim) if layout.norm == "affine" else nn.LayerNorm(dim, layout.eps, elementwise_affine=not lean)
 
 
 class Block(nn.Module):
-    """A residual mixer and a residual GELU MLP, each after a LayerNorm, unless `layout` says otherwise."""
+    """A residual mixer and a residual GELU MLP, each after a LayerNorm, unless `layout` says otherwise.
 
-    def __init__(self, mixer: Mixer, dim: int, *, mlp_dim: int, dropout: float, layout: Layout) -> None:
+    A `lean` block follows modded-nanogpt and nanochat. Its norms have no weights, its MLP has ReLU² and no biases, and
+    its output projections start at zero. It first adds a learned `share` of the tokens that entered the stack.
+    """
+
+    def __init__(
+        self, mixer: Mixer, dim: int, *, mlp_dim: int, dropout: float, layout: Layout, lean: bool = False
+    ) -> None:
         super().__init__()
         self.layout = layout
+        self.share = nn.Parameter(torch.zeros(dim)) if lean else None
 
         def scale() -> nn.Module:
             return nn.Identity() if layout.scale is None else Affine(dim, start=layout.scale, bias=False)
 
-        self.mixer_norm = make_norm(layout, dim) if layout.normalised else nn.Identity()
+        self.mixer_norm = make_norm(layout, dim, lean) if layout.normalised else nn.Identity()
         self.mixer = mixer
         self.mixer_scale = scale()
         if layout.mlp != "none":
-            self.mlp_norm = make_norm(layout, dim)
-            up, down = nn.Linear(dim, mlp_dim), nn.Linear(mlp_dim, dim)
-            self.mlp = nn.Sequential(
-                OrderedDict(up=up, gelu=nn.GELU(layout.gelu), dropout=nn.Dropout(dropout), down=down)
-            )
+            self.mlp_norm = make_norm(layout, dim, lean)
+            up, down = nn.Linear(dim, mlp_dim, bias=not lean), nn.Linear(mlp_dim, dim, bias=not lean)
+            activation = {"relu2": SquaredReLU()} if lean else {"gelu": nn.GELU(layout.gelu)}
+            self.mlp = nn.Sequential(OrderedDict(up=up, **activation, dropout=nn.Dropout(dropout), down=down))
             self.mlp_scale = scale()
         self.dropout = nn.Dropout(dropout)
+
+    def reset_parameters(self) -> None:
+        """Zeroes the end of each branch of a lean block, so it must follow the resets of the submodules."""
+        if self.share is not None:
+            ends = [module for name, module in self.named_modules() if name in ("mixer.out", "mlp.down")]
+            for parameter in (self.share, *nn.ModuleList(ends).parameters()):
+                nn.init.zeros_(parameter)
 
     def forward(
         self,
@@ -63,13 +81,19 @@ class Block(nn.Module):
         cache: Cache | None = None,
         queries: tuple[int, int] | None = None,
         pairs: Any = None,
+        documents: Tensor | None = None,
+        first: Tensor | None = None,
     ) -> Tensor:
-        """(batch, tokens, dim) in and out, or (points, dim) with their `pairs`. `queries` are the rows to compute."""
-        layout = self.layout
+        """(batch, tokens, dim) in and out, or (points, dim) with their `pairs`. `queries` are the rows to compute.
+
+        `first` is the input of the stack, for a lean block.
+        """
+        layout, x = self.layout, self._with_share(x, first)
         if layout.mlp == "before":
             x = self._feed_forward(x)
         if pairs is None:
-            mixed = self.mixer(self._mixer_input(x), mask=mask, grid=grid, cache=cache, queries=queries)
+            packed = {} if documents is None else {"documents": documents}
+            mixed = self.mixer(self._mixer_input(x), mask=mask, grid=grid, cache=cache, queries=queries, **packed)
         else:
             mixed = self.mixer(self._mixer_input(x), pairs)
         if layout.residual:
@@ -78,11 +102,14 @@ class Block(nn.Module):
         return self._feed_forward(x) if layout.mlp == "after" else x
 
     def attention_weights(
-        self, x: Tensor, *, mask: Tensor | None = None, grid: tuple[int, ...] | None = None
+        self, x: Tensor, *, mask: Tensor | None = None, grid: tuple[int, ...] | None = None, first: Tensor | None = None
     ) -> Tensor | None:
         """The mixer's (batch, heads, tokens, tokens) weights for this block's input, if it has any."""
         weights: Any = getattr(self.mixer, "attention_weights", None)
-        return None if weights is None else weights(self._mixer_input(x), mask=mask, grid=grid)
+        return None if weights is None else weights(self._mixer_input(self._with_share(x, first)), mask=mask, grid=grid)
+
+    def _with_share(self, x: Tensor, first: Tensor | None) -> Tensor:
+        return x if first is None or self.share is None else torch.addcmul(x, first, self.share)
 
     def _mixer_input(self, x: Tensor) -> Tensor:
         return x if self.layout.norm == "post" else self.mixer_norm(x)

@@ -12,7 +12,10 @@ from translution.layers.spec import MAX_BLOCKS, MixerSpec, format_value
 MAX_SIZE = 2**24
 POSITIONS = ("auto", "learned", "none")
 NORMS = ("own", "pre", "post")
+BLOCKS = ("paper", "lean")
 STEMS = ("patch", "linear", "polyphase", "polyphase-conv")
+# Options that the format's first release lacks. They are stored only where they differ from these values.
+_NEWER = {"block": "paper", "ngrams": 0}
 
 
 def bounded_integer(name: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:
@@ -47,6 +50,7 @@ class ModelConfig:
     dropout: float
     positions: str
     norm: str = "own"
+    block: str = "paper"
     mixers: tuple[MixerSpec, ...]
 
     def __post_init__(self) -> None:
@@ -54,6 +58,7 @@ class ModelConfig:
         bounded_integer("depth", self.depth, most=MAX_BLOCKS)
         one_of("positions", self.positions, POSITIONS)
         one_of("norm", self.norm, NORMS)
+        one_of("block", self.block, BLOCKS)
         object.__setattr__(self, "dropout", checks.probability("dropout", self.dropout))
 
     def _require_integers(self, *names: str) -> None:
@@ -72,6 +77,7 @@ class ModelConfig:
     def to_dict(self) -> dict[str, Any]:
         """The config as JSON holds it. A backend is a choice of the machine, so it is left out."""
         values = {field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.name != "mixers"}
+        values = {key: value for key, value in values.items() if (key, value) not in _NEWER.items()}
         return {"family": self.family, **values, "mixers": [*map(_stored, self.mixers)]}
 
 
@@ -134,10 +140,12 @@ class ViTConfig(ModelConfig):
 class TextConfig(ModelConfig):
     context: int
     vocab: int
+    ngrams: int = 0  # rows of the hashed table
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_integers("context", "vocab")
+        object.__setattr__(self, "ngrams", bounded_integer("ngrams", self.ngrams, least=0))
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -200,7 +208,10 @@ def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
     family = options.pop("family", None)
     one_of("family", family, list(CONFIGS))
     expected = {field.name for field in fields(CONFIGS[family])}
-    for problem, keys in (("missing", expected - options.keys()), ("unknown", options.keys() - expected)):
+    for problem, keys in (
+        ("missing", expected - options.keys() - _NEWER.keys()),
+        ("unknown", options.keys() - expected),
+    ):
         if keys:
             raise ValueError(f"{problem} option(s) for a {family}: {', '.join(sorted(keys))}")
     mixers = options.pop("mixers")

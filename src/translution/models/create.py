@@ -11,7 +11,7 @@ from translution.models.base import Model
 from translution.models.build import build_empty
 from translution.models.config import CONFIGS, bounded_integer
 from translution.models.memory import check_memory
-from translution.models.names import FAMILY_DEFAULTS, MODELS
+from translution.models.names import FAMILY_DEFAULTS, MODELS, default_mixer
 
 
 def create_model(
@@ -31,10 +31,11 @@ def create_model(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
-    """Builds a freshly initialised ViT, GPT, text encoder or model of points.
+    """Builds a freshly initialised ViT, language model, text encoder or model of points.
 
     Args:
-        name: "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large), or another of `list_models()`.
+        name: "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large); "lm-" and a size up to base;
+            or another of `list_models()`.
         mixer: a string such as "alpha:rank=4", a hybrid such as "translution*2+attention*4", or a list with one per
             block. The default is "alpha", or a named model's own.
         dim, depth, heads: override the size's own. A model has at most 1,024 blocks.
@@ -51,8 +52,10 @@ def create_model(
         pool: "class" reads a class token and "mean" the mean of the patches. The default, "auto", is "class" if
             every block's paper has one.
 
-    GPT and encoder options:
-        context, vocab: 160 and 50257.
+    GPT, lm and encoder options:
+        context, vocab: 160 and 50257. An lm's vocab follows its size.
+        block: "paper", or "lean" as in an lm: norms with no weights, ReLU², output projections that start at zero.
+        ngrams: rows of a hashed table that embeds the last two and three tokens. Only an lm has one by default.
 
     Encoder options:
         classes: None (the default) predicts tokens, through the embedding and a `token_bias`. 0 gives pooled features.
@@ -94,7 +97,7 @@ def create_model(
         dropout=dropout,
         positions=positions,
         norm=norm,
-        mixers=resolve_mixers(named["mixer"] if mixer is None else mixer, depth, points=family == "points"),
+        mixers=resolve_mixers(default_mixer(name, depth) if mixer is None else mixer, depth, points=family == "points"),
         **defaults | options,
     )
     device = torch.get_default_device() if device is None else torch.device(device)

@@ -7,10 +7,19 @@ from translution.checks import one_of
 # dim, depth, heads. The paper's "b" is not ViT-Base.
 SIZES = {"a": (192, 6, 3), "b": (192, 12, 3), "c": (384, 12, 6), "base": (768, 12, 12), "large": (1024, 24, 16)}
 
+# dim, depth, heads, vocab, ngrams
+LM_SIZES = {
+    "a": (128, 4, 2, 4096, 16_384),
+    "b": (256, 6, 4, 8192, 32_768),
+    "c": (384, 12, 6, 8192, 32_768),
+    "base": (768, 12, 12, 16_384, 32_768),
+}
+
+_TEXT = {"context": 160, "vocab": 50257, "block": "paper", "ngrams": 0}
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "vit": {"image_size": 224, "patch_size": 16, "channels": 3, "classes": 1000, "stem": "patch", "pool": "auto"},
-    "gpt": {"context": 160, "vocab": 50257},
-    "encoder": {"context": 160, "vocab": 50257, "classes": None, "pool": "mean", "segments": 0, "projected": False},
+    "gpt": _TEXT,
+    "encoder": {**_TEXT, "classes": None, "pool": "mean", "segments": 0, "projected": False},
     "points": {"channels": 119, "classes": 1, "cutoff": 5.0, "axes": 3, "symmetry": "rotation", "pool": "sum"},
 }
 
@@ -19,7 +28,14 @@ def _rival(mixer: str, dim: int, depth: int, **options: Any) -> dict[str, Any]:
     return {"mixer": mixer, "dim": dim, "depth": depth, "heads": dim // 64, **options}
 
 
+def _mostly_near(depth: int) -> str:
+    """`depthwise` in the last block but one and in every third before it, and `near` in the rest."""
+    far = range(depth - 2 if depth > 2 else depth - 1, -1, -3)
+    return "+".join("depthwise" if index in far else "near" for index in range(depth))
+
+
 _IMAGES = {"family": "vit", "stem": "linear"}
+_LM = {"family": "gpt", "mixer": _mostly_near, "block": "lean"}
 _FNET = {"family": "encoder", "context": 512, "vocab": 32_000, "classes": 0, "pool": "first", "segments": 4}
 
 MODELS: dict[str, dict[str, Any]] = {
@@ -27,6 +43,10 @@ MODELS: dict[str, dict[str, Any]] = {
         f"{family}-{size}": {"family": family, "mixer": "alpha", "dim": dim, "depth": depth, "heads": heads}
         for family in ("vit", "gpt", "encoder")
         for size, (dim, depth, heads) in SIZES.items()
+    },
+    **{
+        f"lm-{size}": _LM | dict(zip(("dim", "depth", "heads", "vocab", "ngrams"), sizes, strict=True))
+        for size, sizes in LM_SIZES.items()
     },
     "mlp-mixer-s16": _rival("mlp-mixer", 512, 8, **_IMAGES),
     "mlp-mixer-b16": _rival("mlp-mixer", 768, 12, **_IMAGES),
@@ -51,6 +71,12 @@ def list_models() -> list[str]:
         assert "vit-a" in list_models()
     """
     return list(MODELS)
+
+
+def default_mixer(name: str, depth: int) -> str:
+    """The mixer string of a named model that has `depth` blocks."""
+    mixer = MODELS[name]["mixer"]
+    return mixer(depth) if callable(mixer) else mixer
 
 
 def family_of(name: str) -> str:

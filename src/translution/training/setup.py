@@ -12,7 +12,7 @@ from translution.data.kind import Kind
 from translution.data.pipeline import Data, Fitted, open_data, reopen_data
 from translution.models.config import ModelConfig
 from translution.models.create import create_model
-from translution.models.names import MODELS, family_of
+from translution.models.names import MODELS, default_mixer, family_of
 from translution.ops.fused import products
 from translution.training import finetune
 from translution.training.options import MAX_STEPS, TrainOptions
@@ -80,7 +80,7 @@ def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions, beg
         given = ({"stem": MODELS[name]["stem"]} if "stem" in MODELS[name] else {}) | given
         given |= kind.model_defaults(given)
         config = create_model(name, device="meta", **given | kind.model_options()).config
-        mixer = architecture.mixer or MODELS[name]["mixer"]
+        mixer = architecture.mixer or default_mixer(name, config.depth)
         options = options.updated(model=name, mixer=mixer, patch_size=given.get("patch_size"))
 
     if kind.second_order and (options.execution.compile or options.execution.parallel == "fsdp"):

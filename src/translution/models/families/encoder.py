@@ -29,6 +29,8 @@ class Encoder(TextModel):
         self.token_bias = None if pooled else nn.Parameter(torch.empty(config.vocab))
 
     def reset_parameters(self) -> None:
+        if self.ngrams is not None:
+            nn.init.zeros_(self.ngrams.weight)
         for table in (self.embedding.weight, self.positions, self.segments):
             if table is not None:
                 nn.init.normal_(table, std=EMBEDDING_DEVIATION)
@@ -65,4 +67,4 @@ class Encoder(TextModel):
         if missing > 0 and not all("smaller" in mixer.supports for mixer in self.mixers):
             mask = torch.ones_like(inputs, dtype=torch.bool) if mask is None else mask
             x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(mask, (0, missing) * (mask.ndim - 1))
-        return x, {"mask": mask}
+        return x, self._block_options(x, mask)

@@ -14,24 +14,39 @@ from translution.models.families.text import TextModel
 
 
 class GPT(TextModel):
-    """Embedding, causal blocks, two LayerNorms in a row as in the paper, and an untied, bias-free head."""
+    """Embedding, causal blocks, a LayerNorm, and an untied, bias-free head.
+
+    The paper's blocks are followed by a second LayerNorm, as in its code. After lean blocks the head starts at zero.
+    """
 
     config: GPTConfig
 
     def __init__(self, config: GPTConfig, *, backend: str = "auto") -> None:
         super().__init__(config, causal=True, backend=backend)
-        self.head_norm = nn.LayerNorm(config.dim)
+        self.head_norm = nn.Identity() if self.lean else nn.LayerNorm(config.dim)
         self.head = nn.Linear(config.dim, config.vocab, bias=False)
 
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.lean:
+            nn.init.zeros_(self.head.weight)
+
     def forward(
-        self, ids: Tensor, *, mask: Tensor | None = None, cache: ModelCache | None = None, last_only: bool = False
+        self,
+        ids: Tensor,
+        *,
+        mask: Tensor | None = None,
+        documents: Tensor | None = None,
+        cache: ModelCache | None = None,
+        last_only: bool = False,
     ) -> Tensor:
         """(batch, tokens) ids in, (batch, tokens, vocab) logits out; (batch, 1, vocab) with `last_only`.
 
-        `mask` is (batch, tokens) or (batch, tokens, tokens), True for what takes part. With a `cache` from
-        `new_cache`, `ids` are only the new tokens, and `mask` is (batch, all tokens so far).
+        `mask` is (batch, tokens) or (batch, tokens, tokens), True for what takes part. `documents` is (batch, tokens)
+        integers, and a token reads only those with its own. With a `cache` from `new_cache`, `ids` are only the new
+        tokens, and `mask` and `documents` are (batch, all tokens so far).
         """
-        x, options = self._embed(ids, mask, cache.length if cache else 0)
+        x, options = self._embed(ids, mask, documents, cache.layers[0] if cache else None)
         tokens = ids.shape[1]
         if cache is None:
             x = self._run_blocks(x, (tokens - 1, tokens) if last_only else None, **options)
@@ -111,5 +126,8 @@ class GPT(TextModel):
         )
         return torch.cat([ids, *(step[:, None].to(ids.dtype) for step in steps)], 1)
 
-    def _embed(self, inputs: Tensor, mask: Tensor | None, seen: int = 0) -> tuple[Tensor, dict[str, Any]]:
-        return self.dropout(self._look_up(inputs, mask, seen)), {"mask": mask}
+    def _embed(
+        self, inputs: Tensor, mask: Tensor | None, documents: Tensor | None = None, cache: Cache | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        x = self.dropout(self._look_up(inputs, mask, documents, cache))
+        return x, self._block_options(x, mask, documents)

@@ -1,10 +1,15 @@
 """What the language model and the text encoder share: checking ids, and embedding them with their positions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from translution.layers.core.cache import Cache
+from translution.layers.registry import describe_mixers
 from translution.models.base import ANY_LENGTH_OPTIONS, Model, check_mask
 from translution.models.config import TextConfig
+from translution.models.families.ngrams import REACH, ngram_rows
 
 
 class TextModel(Model):
@@ -12,11 +17,20 @@ class TextModel(Model):
 
     def __init__(self, config: TextConfig, *, causal: bool, backend: str) -> None:
         super().__init__(config, causal=causal, class_token=False, backend=backend)
-        self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab, config.dim), freeze=False)
+        self.embedding = _undrawn(config.vocab, config.dim)
+        self.ngrams = _undrawn(config.ngrams, config.dim) if config.ngrams else None
 
-    def _look_up(self, ids: Tensor, mask: Tensor | None, seen: int = 0) -> Tensor:
-        """The embeddings of `ids`, which follow `seen` earlier tokens. `mask` covers both."""
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.ngrams is not None:
+            nn.init.zeros_(self.ngrams.weight)  # so a row that training never met adds nothing
+
+    def _look_up(
+        self, ids: Tensor, mask: Tensor | None, documents: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """The embeddings of `ids`, which follow the tokens that `cache` has seen. `mask` and `documents` cover both."""
         self._check_ids(ids)
+        seen = 0 if cache is None else cache.seen
         batch, total = ids.shape[0], seen + ids.shape[1]
         if total > self.config.context and not self.any_length:
             remedy = ANY_LENGTH_OPTIONS if self.positions is None else "a mixer that needs no learned positions"
@@ -30,15 +44,35 @@ class TextModel(Model):
             if mask.ndim == 2:
                 padding = mask
                 ids = ids.masked_fill(~mask[:, seen:], 0)
+        if documents is not None:
+            self._check_documents(documents, batch, total)
         if ids.device.type == "cpu" and not torch.compiler.is_compiling():  # elsewhere this would stall the device
             self._check_range(ids)
         x = self.embedding(ids)
+        if self.ngrams is not None:
+            held = min(seen, REACH)
+            ids = ids if cache is None else cache.recent("ids", ids[..., None], held)[..., 0]
+            rows = ngram_rows(ids, self.config.ngrams, _since(mask, seen - held), _since(documents, seen - held))
+            x = x + self.ngrams(rows[:, held:]).sum(2)
         if self.positions is None:
             return x
-        if padding is None:
+        if padding is None and documents is None:
             return x + self.positions[seen:total]
-        places = ((padding.cumsum(1) > 0).cumsum(1) - 1).clamp(min=0)  # 0 at the first unmasked token
-        return x + nn.functional.embedding(places[:, seen:], self.positions)
+        return x + nn.functional.embedding(_places(padding, documents)[:, seen:], self.positions)
+
+    def _block_options(self, x: Tensor, mask: Tensor | None, documents: Tensor | None = None) -> dict[str, Any]:
+        """The keyword arguments of every block, when `x` enters the first."""
+        options = {"documents": documents, "first": x if self.lean else None}
+        return {"mask": mask, **{key: value for key, value in options.items() if value is not None}}
+
+    def _check_documents(self, documents: Tensor, batch: int, tokens: int) -> None:
+        if not isinstance(documents, Tensor) or documents.is_floating_point():
+            given = documents.dtype if isinstance(documents, Tensor) else type(documents).__name__
+            raise TypeError(f"documents must be a tensor of integers, got {given}")
+        if documents.shape != (batch, tokens):
+            raise ValueError(f"documents must be (batch, tokens) = {(batch, tokens)}, got {tuple(documents.shape)}")
+        if not self.takes_documents:
+            raise ValueError(f"a model with {describe_mixers(self.config.mixers)} cannot keep documents apart")
 
     def _check_ids(self, ids: Tensor) -> None:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
@@ -51,3 +85,22 @@ class TextModel(Model):
         for extreme in map(int, torch.aminmax(ids)) if ids.numel() else ():
             if not 0 <= extreme < self.config.vocab:
                 raise ValueError(f"token id {extreme} is outside the vocabulary, 0 to {self.config.vocab - 1}")
+
+
+def _undrawn(rows: int, dim: int) -> nn.Embedding:
+    return nn.Embedding.from_pretrained(torch.empty(rows, dim), freeze=False)
+
+
+def _since(x: Tensor | None, start: int) -> Tensor | None:
+    """The part of a (batch, tokens) or (batch, tokens, tokens) tensor from the token `start` on."""
+    return x if x is None else x[:, start:] if x.ndim == 2 else x[:, start:, start:]
+
+
+def _places(padding: Any, documents: Any) -> Tensor:
+    """Each token's position, which is 0 at the first unmasked token of its document."""
+    if documents is None:
+        return ((padding.cumsum(1) > 0).cumsum(1) - 1).clamp(min=0)
+    numbers = torch.arange(documents.shape[1], device=documents.device)
+    own = documents[:, :, None] == documents[:, None]
+    first = (own if padding is None else own & padding[:, None]).byte().argmax(2)
+    return (numbers - first).clamp(min=0)
