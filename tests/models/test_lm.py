@@ -70,6 +70,19 @@ def test_a_mask_of_pairs_keeps_n_grams_apart():
     assert_close(model(x, mask=(group[:, None] == group).expand(2, 8, 8))[:, 3:6], model(x[:, 3:6]))
 
 
+@pytest.mark.parametrize("make", [lm, lambda: gpt("attention"), lambda: gpt("alpha:rank=2+lightconv")])
+@torch.no_grad()
+def test_packed_documents_get_the_logits_that_they_get_alone(make):
+    model, x, documents = shaken(make()), ids(), torch.tensor([[7, 7, 7, 2, 7, 7, 7, 7]] * 2)
+    alone = torch.cat([model(part) for part in x.split([3, 1, 4], 1)], 1)
+    assert model.takes_documents and not gpt("near+gmlp").takes_documents
+    assert_close(model(x, documents=documents), alone)
+    mask = (torch.arange(8) != 4).expand(2, 8)
+    assert_close(model(x, documents=documents, mask=mask)[:, 5:], model(x[:, 5:]))
+    with pytest.raises(ValueError, match="documents must have shape"):
+        model(x, documents=documents[:, 1:])
+
+
 def test_the_rows_of_n_grams_are_pinned_and_spread_evenly():
     assert ngram_rows(torch.tensor([[5, 0, 2**24 - 1]]), 1000, None, None).tolist() == [
         [[216, 7], [701, 492], [434, 912]]

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from translution import checks
-from translution.geometry import Region
 from translution.geometry.stencil import Stencil
-from translution.layers.core.base import Grid
-from translution.layers.core.token_mixer import Features, TokenMixer, query_rows
+from translution.layers.core.base import Grid, token_span
+from translution.layers.core.cache import Cache
+from translution.layers.core.token_mixer import TokenMixer
 from translution.ops import BACKENDS
 from translution.ops.window.definition import Window
 from translution.ops.window.operator import window_sum
@@ -25,6 +25,7 @@ class Near(TokenMixer):
     """
 
     supports = ("causal", "padding", "left_padding", "pairs", "smaller", "larger")
+    takes_documents = True
 
     def __init__(
         self,
@@ -39,7 +40,6 @@ class Near(TokenMixer):
         super().__init__(dim, heads, grid, **host)
         self.backend = checks.one_of("backend", backend, BACKENDS)
         self.stencil = Stencil.of_radius(self.geometry, radius, default=3 if len(self.geometry.axes) == 1 else 1)
-        self._reach = self.stencil.behind[0]
         self.out = nn.Linear(dim, dim, bias=False)  # the gate's W, by which the output scales
         self.near_weight = nn.Parameter(self.out.weight.new_empty(len(self.stencil.offsets), dim))
         self.reset_parameters()
@@ -48,12 +48,28 @@ class Near(TokenMixer):
         bound = len(self.near_weight) ** -0.5  # as PyTorch draws a convolution
         nn.init.uniform_(self.near_weight, -bound, bound)
 
-    def _mix_region(self, features: Features, region: Region, mask: Tensor | None) -> Tensor:
-        x, (start, stop), first = features["x"], region.queries, region.keys[0][0]
-        sees = None if mask is None or mask.ndim == 2 else lambda query, key: mask[:, query, key]
-        grid, outputs = (x.shape[1],) if first else region.grid, (start - first, stop - first)
-        window = Window(self.stencil, grid, outputs, (self.dim,), sees=sees, backend=self.backend)
-        gate = self.out(query_rows(x, region))
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        documents: Tensor | None = None,
+        grid: Grid | None = None,
+        cache: Cache | None = None,
+        queries: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """(batch, tokens, dim) in and out. The arguments are those of `Translution`."""
+        region, held = self._region(x, grid, cache, queries), 0
+        documents, (start, stop) = self._number_documents(x, documents, cache), queries or (0, x.shape[1])
+        x, sizes, seen = self._zero_padding(x, mask, region.keys[0][1]), region.grid, region.keys[0][1] - x.shape[1]
+        gate = self.out(x if queries is None else token_span(x, start, stop))
+        if cache is not None:
+            held = min(self.stencil.behind[0], seen)
+            cache.seen += x.shape[1]
+            x, sizes = cache.recent("x", x, held), (held + x.shape[1],)
+        first, outputs = seen - held, (held + start, held + stop)
+        sees = None if mask is None or mask.ndim == 2 else lambda query, key: mask[:, first + query, first + key]
+        window = Window(self.stencil, sizes, outputs, (self.dim,), sees=sees, backend=self.backend, documents=documents)
         return window_sum(x, self.near_weight, window, base=gate.new_zeros(self.dim).expand_as(gate), gate=gate)[0]
 
     def why_not(self, ability: str) -> str:

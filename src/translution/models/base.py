@@ -65,7 +65,7 @@ class Model(nn.Module):
     @property
     def takes_documents(self) -> bool:
         """Whether every mixer can keep packed documents apart."""
-        return all(getattr(mixer, "takes_documents", False) for mixer in self.mixers)
+        return all(mixer.takes_documents for mixer in self.mixers)
 
     def count_parameters(self) -> int:
         """How many numbers training changes."""

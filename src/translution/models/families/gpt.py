@@ -43,8 +43,8 @@ class GPT(TextModel):
         """(batch, tokens) ids in, (batch, tokens, vocab) logits out; (batch, 1, vocab) with `last_only`.
 
         `mask` is (batch, tokens) or (batch, tokens, tokens), True for what takes part. `documents` is (batch, tokens)
-        integers, and a token reads only those with its own. With a `cache` from `new_cache`, `ids` are only the new
-        tokens, and `mask` and `documents` are (batch, all tokens so far).
+        integers, and each run of equal ones gets the logits that it would get alone. With a `cache` from `new_cache`,
+        `ids` are only the new tokens, and `mask` is (batch, all tokens so far).
         """
         x, options = self._embed(ids, mask, documents, cache.layers[0] if cache else None)
         tokens = ids.shape[1]

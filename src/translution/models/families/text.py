@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from translution.layers.core.cache import Cache
-from translution.layers.registry import describe_mixers
 from translution.models.base import ANY_LENGTH_OPTIONS, Model, check_mask
 from translution.models.config import TextConfig
 from translution.models.families.ngrams import REACH, ngram_rows
@@ -28,7 +27,7 @@ class TextModel(Model):
     def _look_up(
         self, ids: Tensor, mask: Tensor | None, documents: Tensor | None = None, cache: Cache | None = None
     ) -> Tensor:
-        """The embeddings of `ids`, which follow the tokens that `cache` has seen. `mask` and `documents` cover both."""
+        """The embeddings of `ids`, which follow the tokens that `cache` has seen. `mask` covers both."""
         self._check_ids(ids)
         seen = 0 if cache is None else cache.seen
         batch, total = ids.shape[0], seen + ids.shape[1]
@@ -44,15 +43,15 @@ class TextModel(Model):
             if mask.ndim == 2:
                 padding = mask
                 ids = ids.masked_fill(~mask[:, seen:], 0)
-        if documents is not None:
-            self._check_documents(documents, batch, total)
+        if documents is not None:  # the first mixer's checks, which must come before the ids are read
+            documents = self.mixers[0]._number_documents(ids, documents, cache)
         if ids.device.type == "cpu" and not torch.compiler.is_compiling():  # elsewhere this would stall the device
             self._check_range(ids)
         x = self.embedding(ids)
         if self.ngrams is not None:
             held = min(seen, REACH)
             ids = ids if cache is None else cache.recent("ids", ids[..., None], held)[..., 0]
-            rows = ngram_rows(ids, self.config.ngrams, _since(mask, seen - held), _since(documents, seen - held))
+            rows = ngram_rows(ids, self.config.ngrams, _since(mask, seen - held), documents)
             x = x + self.ngrams(rows[:, held:]).sum(2)
         if self.positions is None:
             return x
@@ -64,15 +63,6 @@ class TextModel(Model):
         """The keyword arguments of every block, when `x` enters the first."""
         options = {"documents": documents, "first": x if self.lean else None}
         return {"mask": mask, **{key: value for key, value in options.items() if value is not None}}
-
-    def _check_documents(self, documents: Tensor, batch: int, tokens: int) -> None:
-        if not isinstance(documents, Tensor) or documents.is_floating_point():
-            given = documents.dtype if isinstance(documents, Tensor) else type(documents).__name__
-            raise TypeError(f"documents must be a tensor of integers, got {given}")
-        if documents.shape != (batch, tokens):
-            raise ValueError(f"documents must be (batch, tokens) = {(batch, tokens)}, got {tuple(documents.shape)}")
-        if not self.takes_documents:
-            raise ValueError(f"a model with {describe_mixers(self.config.mixers)} cannot keep documents apart")
 
     def _check_ids(self, ids: Tensor) -> None:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
@@ -91,9 +81,8 @@ def _undrawn(rows: int, dim: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(torch.empty(rows, dim), freeze=False)
 
 
-def _since(x: Tensor | None, start: int) -> Tensor | None:
-    """The part of a (batch, tokens) or (batch, tokens, tokens) tensor from the token `start` on."""
-    return x if x is None else x[:, start:] if x.ndim == 2 else x[:, start:, start:]
+def _since(mask: Tensor | None, start: int) -> Tensor | None:
+    return None if mask is None else mask[:, start:] if mask.ndim == 2 else mask[:, start:, start:]
 
 
 def _places(padding: Any, documents: Any) -> Tensor:
@@ -102,5 +91,4 @@ def _places(padding: Any, documents: Any) -> Tensor:
         return ((padding.cumsum(1) > 0).cumsum(1) - 1).clamp(min=0)
     numbers = torch.arange(documents.shape[1], device=documents.device)
     own = documents[:, :, None] == documents[:, None]
-    first = (own if padding is None else own & padding[:, None]).byte().argmax(2)
-    return (numbers - first).clamp(min=0)
+    return (numbers - (own if padding is None else own & padding[:, None]).byte().argmax(2)).clamp(min=0)
