@@ -25,7 +25,7 @@ TEXT = "Größe und Maß.\n日本語の文 🙂\n\nthe quick brown fox, the lazy
 
 def ids(split):
     inputs, targets = split.examples(range(len(split)))
-    return [inputs[0, 0].item(), *targets[targets >= 0].tolist()]
+    return [inputs.flatten()[0].item(), *targets[targets >= 0].tolist()]
 
 
 def whole(path, **options):

@@ -155,4 +155,6 @@ def _describe_text(config: Any, options: Options) -> tuple[Any, str]:
     tokenizer = open_tokenizer(name)
     if tokenizer.vocab != config.vocab:
         raise ValueError(f"the tokenizer {name} has {tokenizer.vocab:,} ids, but the checkpoint has {config.vocab:,}")
-    return Text(tokenizer=tokenizer, context=config.context), f"context {config.context}, tokenizer {name}"
+    return Text(
+        tokenizer=tokenizer, context=config.context, documents=False
+    ), f"context {config.context}, tokenizer {name}"

@@ -205,7 +205,7 @@ class _Comparison:
         record |= {"mixer": describe_mixers(config.mixers), "dim": config.dim, "mlp_dim": config.mlp_dim}
         record |= {"depth": config.depth, "parameters": count_parameters(setup), "batch_size": setup.batch_size, **cost}
         record["steps"] = setup.steps if rival is None else max(1, round(rival.steps / cost["pace"]))
-        record["epochs"] = record["steps"] * setup.batch_size / len(setup.data.splits["train"])
+        record["epochs"] = record["steps"] * setup.batch_size / setup.data.splits["train"].epoch
 
     @contextmanager
     def _attempt(self, record: Record, *, then: str) -> Iterator[None]:

@@ -22,7 +22,7 @@ _NO_AUGMENT = Augment()
 class TrainBatches:
     def __init__(self, split: Split, *, batch_size: int, seed: int, augment: Augment = _NO_AUGMENT) -> None:
         split.kind.check_training(split, augment)
-        self.split, self.augment, self.sampler = split, augment, Sampler(len(split), batch_size, seed)
+        self.split, self.augment, self.sampler = split, augment, Sampler(split.epoch, batch_size, seed)
 
     def get(self, step: int, rows: slice = _ALL) -> Batch:
         """The consecutive `rows` of the batch for `step`."""

@@ -28,6 +28,11 @@ class Split(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
+    @property
+    def epoch(self) -> int:
+        """The training examples that make one pass."""
+        return len(self)
+
     @abstractmethod
     def size(self) -> str: ...
 

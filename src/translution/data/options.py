@@ -116,8 +116,8 @@ class DataOptions(TableOptions):
     """Tokens that the model reads at once. Default: 160 for running text; for labelled texts what the longest needs,
     up to 2,048."""
     tokenizer: str | None = None
-    """'bytes', a Hugging Face name, a tokenizer.json, or 'ids:N' for .bin files of N ids. Default: bytes for text,
-    GPT-2's for .bin files."""
+    """'bpe:N' to learn one of N tokens from the training split, 'bytes', a Hugging Face name, a tokenizer.json, or
+    'ids:N' for .bin files of N ids. Default: bytes for text, GPT-2's for .bin files."""
     val_fraction: float = 0.1
     """The part of the training data held out when there is no validation split."""
     split_seed: int = 0

@@ -15,7 +15,7 @@ def migrate_data(record: Record, version: int) -> Record:
     record["cut"] |= {"release": version}
     kind, name = record["kind"], record.pop("task", "classification")
     if kind in ("text", "masked"):
-        return record | {"in_pieces": version == 1}
+        return record | {"in_pieces": version == 1, "documents": False}
     task = {key: record.pop(key) for key in _TASK_FIELDS if key in record}
     record["task"] = task | {"name": "atomistic" if "with_forces" in task else name}
     record["table"] = record.get("table", {}) | {"decimal": "point"}
@@ -51,7 +51,7 @@ def migrate_comparison(record: Record, version: int) -> Record:
 
 def as_released(fitted: Fitted, release: int, context: int | None) -> Fitted:
     """A new fit under the defaults and the cut of an earlier release, for its comparison that holds no such run."""
-    kind, old = fitted.kind, {"stem": "patch", "plain_spaces": False, "in_pieces": release == 1}
+    kind, old = fitted.kind, {"stem": "patch", "plain_spaces": False, "in_pieces": release == 1, "documents": False}
     old |= {"context": context or 160, "center_crop": getattr(kind, "center_crop", None) or 1.0}
     kind = replace(kind, **{name: value for name, value in old.items() if hasattr(kind, name)})
     return Fitted(kind, PositionalCut(fitted.cut.fraction, fitted.cut.seed, release=release, kind=kind))

@@ -27,6 +27,7 @@ class Metric(NamedTuple):
 METRICS = {
     "loss": Metric("loss", ".4f", False),
     "perplexity": Metric("perplexity", ".5g", False),
+    "bits_per_byte": Metric("bits per byte", ".4f", False),
     "accuracy": Metric("accuracy", ".2%", True),
     "top5": Metric("top-5", ".2%", True),
     "auc": Metric("AUC", ".4f", True),
@@ -113,9 +114,10 @@ def describe(metrics: Metrics) -> str:
     """The metrics as one line."""
     if "perplexity" in metrics:
         unit, loss = metrics["unit"], metrics["loss"]
+        bits, each = (metrics["bits_per_byte"], "byte") if "bits_per_byte" in metrics else (loss / math.log(2), unit)
         return (
             f"loss {loss:.4f}, perplexity {metrics['perplexity']:.5g} per {unit}, "
-            f"{loss / math.log(2):.3f} bits a {unit} ({metrics['tokens']:,} {unit}s)"
+            f"{bits:.3f} bits a {each} ({metrics['tokens']:,} {unit}s)"
         )
     line = ", ".join(shown(name, metrics[name]) for name in METRICS if name in metrics)
     line += f" ({metrics['examples']:,} examples)"

@@ -86,7 +86,7 @@ def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions, beg
     if kind.second_order and (options.execution.compile or options.execution.parallel == "fsdp"):
         raise ValueError("training on forces takes second derivatives, which --compile and --parallel fsdp do not")
     batch_size = recipe.batch_size or kind.batch_size
-    epoch = math.ceil((recipe.epoch_size or len(data.splits["train"])) / batch_size)
+    epoch = math.ceil((recipe.epoch_size or data.splits["train"].epoch) / batch_size)
     if recipe.epochs is not None and recipe.epochs * epoch > MAX_STEPS:
         raise ValueError(f"{recipe.epochs:g} epochs are more than the limit of {MAX_STEPS:,} steps")
     steps = recipe.steps or (DEFAULT_STEPS if recipe.epochs is None else max(1, round(recipe.epochs * epoch)))

@@ -21,7 +21,7 @@ def understood(setup: RunSetup, parameters: int, world: World) -> list[str]:
         *setup.data.kind.summary(train),
         f"{config.family} with {describe_mixers(config.mixers)}: dim {config.dim}, depth {config.depth}, "
         f"{tokens}{parameters:,} parameters",
-        f"{len(train):,} training and {len(val):,} validation examples; "
+        f"{train.epoch:,} training and {len(val):,} validation examples; "
         f"{setup.steps:,} steps of {setup.batch_size} in {setup.options.recipe.precision} on {where}",
     ]
 

@@ -18,8 +18,9 @@ from translution.data.points import padded
 from translution.data.tables.delimited import read_lines
 from translution.data.tables.sheets import is_table, read_unlabelled
 from translution.data.tables.source import TABLES, Texts
+from translution.data.text.bpe import learn, sample_size, vocab_wanted
 from translution.data.text.corpus import is_text
-from translution.data.text.tokenizers import open_tokenizer, tokenizer_in
+from translution.data.text.tokenizers import Bytes, tokenizer_in
 from translution.data.text.tokens import CONTEXT, PADDING, TokenKind
 
 LONGEST_CONTEXT = 2048  # by default
@@ -41,9 +42,11 @@ class LabelledTexts(TokenKind, Labelled):
 
     @classmethod
     def fit(cls, splits: Mapping[str, Any], reading: Reading, earlier: Self | None) -> Self:
+        train, learned, tokenizer = splits["train"], vocab_wanted(reading), tokenizer_in(reading)
         kind = cls(
-            **cls.common(splits["train"], reading),
-            tokenizer=tokenizer_in(reading) or open_tokenizer("bytes"),
+            **cls.common(train, reading),
+            tokenizer=tokenizer or (learn(_sample(train, sample_size(learned)), learned) if learned else Bytes()),
+            learned=learned,
             context=reading.get("context", CONTEXT),
             plain_spaces=earlier.plain_spaces if earlier else True,
         )
@@ -115,3 +118,13 @@ class LabelledTexts(TokenKind, Labelled):
         ids = torch.randint(self.tokenizer.vocab, (5, self.context))
         ids[1, 1 + self.context // 2 :] = PADDING
         return Graph("ids", f"(batch, context) token ids, padded at the end with {PADDING}", ids, self.metadata)
+
+
+def _sample(split: LabelledSplit, size: int) -> list[str]:
+    """Texts of about `size` characters in all, as far as a model reads them."""
+    texts = []
+    for index in split.sample(len(split)):
+        texts.append(split.source.read(index)[: 4 * LONGEST_CONTEXT].translate(_SPACES))
+        if (size := size - len(texts[-1])) <= 0:
+            break
+    return texts

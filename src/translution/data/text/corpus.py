@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +19,16 @@ from translution.data.files import Found, Reader, Reading, ending, listing
 from translution.data.mapped import MappedArray
 from translution.data.naming import UNSPLIT, split_of
 from translution.data.tables.sheets import is_table
-from translution.data.text.tokenizers import GPT2, Tokenizer, character_tokenizer, open_tokenizer, tokenizer_in
+from translution.data.text.bpe import vocab_wanted
+from translution.data.text.tokenizers import (
+    GPT2,
+    Bytes,
+    Encoded,
+    Tokenizer,
+    character_tokenizer,
+    open_tokenizer,
+    tokenizer_in,
+)
 
 TEXT_ENDINGS = (".txt", ".text", ".md", ".rst", ".tokens", ".raw")
 
@@ -32,6 +43,8 @@ class Corpus:
     arrays: Sequence[MappedArray]
     ends: np.ndarray  # of the documents
     tokenizer: Tokenizer
+    sizes: MappedArray | None = None  # the bytes of the text that each id stands for
+    learned: int = 0  # the vocabulary of the BPE that these bytes are for
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -59,13 +72,26 @@ class Corpus:
                 )
         return np.concatenate(found)
 
+    def bytes_in(self, start: int, stop: int) -> int:
+        """The size in UTF-8 of the text behind these ids. An end token that no text held has none."""
+        if self.sizes is not None:
+            return int(self.sizes.rows(start, stop).sum())
+        ids, sizes = self.read(start, stop), self.tokenizer.sizes
+        return 0 if sizes is None else int(sizes[ids[ids != self.tokenizer.end]].sum())
+
+    def begins(self, start: int, stop: int) -> np.ndarray:
+        """The places among these ids at which a file begins, unless the tokenizer has an end token to mark them."""
+        ends = self.ends[: -1 if self.tokenizer.end is None else 0]
+        return ends[ends.searchsorted(start) : ends.searchsorted(stop)] - start
+
 
 def is_text(name: str) -> bool:
     return inner_ending(name) in TEXT_ENDINGS
 
 
 def read_texts(path: Path, reading: Reading) -> dict[str, Corpus]:
-    groups, tokenizer = {UNSPLIT: [path]}, tokenizer_in(reading) or open_tokenizer("bytes")
+    groups, learned, tokenizer = {UNSPLIT: [path]}, vocab_wanted(reading), tokenizer_in(reading)
+    tokenizer = Bytes() if learned or tokenizer is None else tokenizer
     if path.is_dir():
         groups = reading.naming.group(path, reading.kept(path, is_text, "without a text file's ending"), reading.notes)
     elif is_table(path.name, any_json=True):
@@ -74,7 +100,7 @@ def read_texts(path: Path, reading: Reading) -> dict[str, Corpus]:
         groups = {split: kept for split, files in groups.items() if (kept := _readable(files, reading))}
     if not groups:
         raise ValueError(f"{path} has no readable text file ({', '.join(TEXT_ENDINGS)})")
-    return {split: _tokenised(files, tokenizer, reading) for split, files in groups.items()}
+    return {split: replace(_tokenised(files, tokenizer, reading), learned=learned) for split, files in groups.items()}
 
 
 def read_bins(path: Path, reading: Reading) -> dict[str, Corpus]:
@@ -84,6 +110,10 @@ def read_bins(path: Path, reading: Reading) -> dict[str, Corpus]:
         names = [name for name in listing(folder)[1] if ending(name) == ".bin"]
         groups = reading.naming.group(folder, names, reading.notes)
     if (tokenizer := tokenizer_in(reading)) is None:
+        if reading.options.tokenizer:
+            raise ValueError(
+                f"{path} holds ids, from which no BPE can be learned; give the --tokenizer that wrote them"
+            )
         if (file := folder / "tokenizer.json").is_file():
             tokenizer, origin = open_tokenizer(str(file)), str(file)
         elif (file := folder / "meta.pkl").is_file():
@@ -110,8 +140,8 @@ def _readable(files: Sequence[Path], reading: Reading) -> list[Path]:
 
 def _tokenised(files: Sequence[Path], tokenizer: Tokenizer, reading: Reading) -> Corpus:
     in_pieces, encodings = bool(reading.get("in_pieces")), (reading.options.encoding, reading.get("encoding"))
-    key = hashlib.sha256(repr((in_pieces, encodings, tokenizer.name, [*map(file_digest, files)])).encode())
-    encode, width = tokenizer.encode_apart if in_pieces else tokenizer.encode_whole, tokenizer.dtype.itemsize
+    key = hashlib.sha256(repr(("sized", in_pieces, encodings, tokenizer.name, [*map(file_digest, files)])).encode())
+    encode = tokenizer.encode_apart if in_pieces else tokenizer.encode_whole
 
     def text_of(path: Path, joined: bool) -> Iterator[str]:
         for piece in pieces(path, reading):
@@ -119,23 +149,41 @@ def _tokenised(files: Sequence[Path], tokenizer: Tokenizer, reading: Reading) ->
         if joined and tokenizer.end is None and not piece.endswith("\n"):
             yield "\n"
 
+    def document(path: Path, joined: bool) -> Iterator[Encoded]:
+        try:
+            yield from encode(text_of(path, joined))
+        except ValueError as error:
+            raise ValueError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from error
+
+    documents = [document(path, number < len(files)) for number, path in enumerate(files, 1)]
+    return stored_corpus(some(files, 1), key.hexdigest(), documents, tokenizer)
+
+
+def stored_corpus(name: str, key: str, documents: Sequence[Iterator[Encoded]], tokenizer: Tokenizer) -> Corpus:
+    """The documents in a row, with any end token between them. They are read only if the cache lacks `key`."""
+    width, size_type = tokenizer.dtype.itemsize, np.dtype("<u2")
+
     def write(target: BinaryIO) -> None:
-        """The ids, and then where each file's end."""
+        """The ids, their sizes if they come with any, and then where each document ends."""
         ends = []
-        for index, path in enumerate(files):
-            joined = index + 1 < len(files)
-            try:
-                target.writelines(ids.tobytes() for ids in encode(text_of(path, joined)))
-            except ValueError as error:
-                raise ValueError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from error
-            if joined and tokenizer.end is not None:
-                target.write(np.array(tokenizer.end, tokenizer.dtype).tobytes())
-            ends.append(target.tell() // width)
+        with tempfile.TemporaryFile(dir=Path(target.name).parent) as later:
+            for number, document in enumerate(documents, 1):
+                for ids, sizes in document:
+                    target.write(ids.tobytes())
+                    later.write(b"" if sizes is None else sizes.clip(0, 2**16 - 1).astype(size_type).tobytes())
+                if number < len(documents) and tokenizer.end is not None:
+                    target.write(np.array(tokenizer.end, tokenizer.dtype).tobytes())
+                    later.write(bytes(size_type.itemsize * (sizes is not None)))
+                ends.append(target.tell() // width)
+            later.seek(0)
+            shutil.copyfileobj(later, target)
         target.write(np.array(ends, "<i8").tobytes())
 
-    stored = cached(key.hexdigest(), write)
-    ends = np.fromfile(stored, "<i8", offset=stored.stat().st_size - 8 * len(files))
-    return Corpus([some(files, 1)], [MappedArray(stored, 0, (int(ends[-1]),), tokenizer.dtype)], ends, tokenizer)
+    stored = cached(key, write)
+    ends = np.fromfile(stored, "<i8", offset=(filled := stored.stat().st_size - 8 * len(documents)))
+    ids = MappedArray(stored, 0, (count := int(ends[-1]),), tokenizer.dtype)
+    sizes = MappedArray(stored, count * width, (count,), size_type) if filled > count * width else None
+    return Corpus([name], [ids], ends, tokenizer, sizes)
 
 
 def _bins(files: Sequence[Path], tokenizer: Tokenizer) -> Corpus:

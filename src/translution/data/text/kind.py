@@ -13,7 +13,10 @@ from translution.data.files import Reading
 from translution.data.kind import Batch, Graph, Subject, moved
 from translution.data.options import Augment
 from translution.data.sampling import Sampler
+from translution.data.text.bpe import learn, sample_size
 from translution.data.text.corpus import BINS, TEXTS, Corpus
+from translution.data.text.learned import LearnedSplit
+from translution.data.text.tokenizers import tokenizer_in
 from translution.data.text.tokens import CONTEXT, DRAWN, PADDING, TokenKind
 from translution.data.text.windows import TextSplit
 from translution.tasks.base import IGNORED
@@ -29,6 +32,7 @@ class Text(TokenKind):
 
     encoding: str | None = None
     in_pieces: bool = False  # whether the tokenizer meets a file in pieces, which adds tokens at their edges
+    documents: bool = True  # whether a model that can keep a window's documents apart is told of them
 
     @classmethod
     def takes(cls, source: Any) -> bool:
@@ -36,7 +40,7 @@ class Text(TokenKind):
 
     @classmethod
     def splits(cls, sources: Mapping[str, Any], reading: Reading) -> dict[str, Any]:
-        splits = {name: TextSplit(corpus) for name, corpus in sources.items()}
+        splits = {name: (LearnedSplit if corpus.learned else TextSplit)(corpus) for name, corpus in sources.items()}
         if reading.options.task not in (None, "language"):
             raise ValueError(
                 f"--task {reading.options.task} does not apply to {next(iter(splits.values())).name}, which was taken "
@@ -46,17 +50,25 @@ class Text(TokenKind):
 
     @classmethod
     def fit(cls, splits: Mapping[str, Any], reading: Reading, earlier: Self | None) -> Self:
+        train = splits["train"]
+        tokenizer = train.corpus.tokenizer
+        if learned := train.corpus.learned:
+            tokenizer = tokenizer_in(reading) or learn(train.sample(sample_size(learned)), learned)
         return cls(
-            tokenizer=splits["train"].corpus.tokenizer,
+            tokenizer=tokenizer,
+            learned=learned,
             context=reading.get("context", CONTEXT),
             skip_bad=reading.options.skip_bad,
             encoding=reading.get("encoding"),
             in_pieces=reading.get("in_pieces", False),
+            documents=earlier.documents if earlier else True,
         )
 
     @property
     def task(self) -> Language:
-        return Language("masked " * (not self.causal) + self.tokenizer.unit)
+        return Language(
+            "masked " * (not self.causal) + self.tokenizer.unit, self.causal and self.tokenizer.sizes is not None
+        )
 
     def model_options(self) -> dict[str, Any]:
         return {"context": self.context, "vocab": self.tokenizer.vocab}
@@ -72,20 +84,36 @@ class Text(TokenKind):
 
     def check_training(self, split: Any, augment: Augment) -> None:
         super().check_training(split, augment)
-        if split.tokens <= self.context:
+        if split.trainable <= self.context:
             raise ValueError(
-                f"{split.name} is too short: it has {split.size()} to train on, and a context of {self.context} takes "
-                f"{self.context + 1}; lower --context"
+                f"{split.name} is too short: it has {split.trainable:,} {self.tokenizer.unit}s to train on, and a "
+                f"context of {self.context} takes {self.context + 1}; lower --context"
             )
 
     def training_batch(self, split: Any, sampler: Sampler, step: int, rows: range, augment: Augment) -> Batch:
-        """Windows start anywhere."""
-        starts = sampler.for_batch(step).integers(split.tokens - self.context, size=sampler.batch_size)
-        return split.windows(starts[rows.start : rows.stop].tolist())
+        return split.drawn(sampler, step, rows)
 
-    def pairs(self, ids: np.ndarray, starts: Sequence[int]) -> Batch:
-        """Inputs and targets from windows of one token more than the context."""
-        return torch.from_numpy(ids[:, :-1].clip(0)), torch.from_numpy(ids[:, 1:].copy())
+    def pairs(self, ids: np.ndarray, starts: Sequence[int], begins: np.ndarray) -> Batch:
+        """Inputs and targets from windows of one token more than the context, and where a document `begins`.
+
+        If a window holds several, the inputs have a last axis for each token's id and its document's number.
+        """
+        inputs = ids[:, :-1].clip(0)
+        if self.documents and begins[:, 1:-1].any():
+            inputs = np.stack([inputs, begins[:, :-1].cumsum(1)], 2)
+        return torch.from_numpy(inputs), torch.from_numpy(ids[:, 1:].copy())
+
+    def fed(self, module: nn.Module, inputs: Tensor, device: torch.device) -> tuple[Tensor, dict[str, Tensor]]:
+        """The ids on the device, and the model's keyword for their documents if it takes one."""
+        if (inputs := moved(inputs, device)).ndim == 2:
+            return inputs, {}
+        ids, documents = inputs.movedim(2, 0).contiguous()
+        takes = getattr(getattr(module, "module", module), "takes_documents", False)
+        return ids, {"documents": documents} if takes else {}
+
+    def outputs(self, module: nn.Module, inputs: Any, targets: Tensor, device: torch.device) -> Batch:
+        ids, documents = self.fed(module, inputs, device)
+        return module(ids, **documents), moved(targets, device)
 
     def generator(self, run: object) -> Any:
         return self.tokenizer
@@ -114,7 +142,7 @@ class MaskedText(Text):
     def model_options(self) -> dict[str, Any]:
         return {"context": self.context, "vocab": self.tokenizer.vocab + 1, "classes": None}
 
-    def pairs(self, ids: np.ndarray, starts: Sequence[int]) -> Batch:
+    def pairs(self, ids: np.ndarray, starts: Sequence[int], begins: np.ndarray) -> Batch:
         ids = ids[:, :-1]
         hidden = np.stack([masked_spans(row != IGNORED, start) for row, start in zip(ids, starts, strict=True)])
         inputs = np.where(hidden, self.tokenizer.vocab, ids.clip(PADDING))

@@ -4,12 +4,14 @@ import codecs
 import hashlib
 import io
 import pickle
+import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -17,10 +19,16 @@ from translution.data.files import Reading, ending
 from translution.extras import require
 
 GPT2 = "openai-community/gpt2"
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+END = "<|endoftext|>"
+_END_TOKENS = (END, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _MAX_META_BYTES = 2**24
 _PIECES_AT_ONCE = 16
 _WINDOW, _MARGIN = 2**15, 2**10  # characters
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    sizes: np.ndarray | None = None  # the bytes of the text that each stands for, unless `Tokenizer.sizes` says it
 
 
 class Tokenizer(ABC):
@@ -35,10 +43,19 @@ class Tokenizer(ABC):
     def __hash__(self) -> int:
         return hash(self.name)
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         """The narrowest type that holds every id."""
         return np.min_scalar_type(self.vocab - 1).newbyteorder("<")
+
+    @cached_property
+    def sizes(self) -> np.ndarray | None:
+        """The bytes of UTF-8 that each id spells, if ids spell any."""
+        return None
+
+    def begins(self, ids: np.ndarray) -> np.ndarray:
+        """Where, in rows of ids, a document begins. The token that ends one is the first that the next reads."""
+        return ids == (-1 if self.end is None else self.end)
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -50,12 +67,12 @@ class Tokenizer(ABC):
         """The ids of consecutive pieces of a corpus, joined."""
         return np.array(self.encode("".join(pieces)), self.dtype)
 
-    def encode_apart(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+    def encode_apart(self, pieces: Iterator[str]) -> Iterator[Encoded]:
         """The ids of a text that comes in pieces, each of them encoded on its own."""
         while batch := list(islice(pieces, _PIECES_AT_ONCE)):
-            yield self.encode_pieces(batch)
+            yield Encoded(self.encode_pieces(batch))
 
-    def encode_whole(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+    def encode_whole(self, pieces: Iterator[str]) -> Iterator[Encoded]:
         """The ids that the pieces would have as one text."""
         return self.encode_apart(pieces)
 
@@ -69,6 +86,16 @@ class Tokenizer(ABC):
 
 class Bytes(Tokenizer):
     name, vocab, unit = "bytes", 256, "byte"
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.ones(self.vocab, np.int64)
+
+    def begins(self, ids: np.ndarray) -> np.ndarray:
+        found = np.zeros(ids.shape, bool)
+        for row, own in zip(found, ids.astype(np.uint8), strict=True):
+            row[[marker.end() - 1 for marker in re.finditer(re.escape(END).encode(), own.tobytes())]] = True
+        return found
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode(errors="surrogateescape"))
@@ -124,6 +151,19 @@ class HuggingFace(Tokenizer):
         self.vocab = max(ids.values()) + 1
         self.end = next((ids[token] for token in _END_TOKENS if token in ids), None)
 
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        sizes, added = np.zeros(self.vocab, np.int64), self._inner.get_added_tokens_decoder()
+        byte_level = isinstance(self._inner.decoder, require("tokenizers.decoders", "text").ByteLevel)
+        for token, index in self._inner.get_vocab().items():
+            if index in added or byte_level:
+                sizes[index] = len(token.encode() if index in added else token)
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                sizes[index] = 1
+            else:  # a decoder may treat the first token specially
+                sizes[index] = len(self.decode([index, index]).encode()) - len(self.decode([index]).encode())
+        return sizes
+
     def encode(self, text: str) -> list[int]:
         return self.encode_pieces([text]).tolist()
 
@@ -150,7 +190,7 @@ class HuggingFace(Tokenizer):
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.array(text.ids, self.dtype) for text in _encoded(self._inner.encode_batch_fast, texts)]
 
-    def encode_whole(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+    def encode_whole(self, pieces: Iterator[str]) -> Iterator[Encoded]:
         """Encodes overlapping windows, and keeps of each the tokens that begin between its margins.
 
         A tokenizer treats the ends of its input specially, as by prepending a space. The margins take that.
@@ -165,7 +205,8 @@ class HuggingFace(Tokenizer):
                     (encoding,) = _encoded(self._inner.encode_batch, [text[anchor:]])
                     starts = [anchor + start for start, _ in encoding.offsets]
                 first, last = bisect_left(starts, begin), bisect_left(starts, end)
-                yield np.array(encoding.ids[first:last], self.dtype)
+                edges = [*starts, len(text)][first : last + 1]
+                yield Encoded(np.array(encoding.ids[first:last], self.dtype), _sizes(text, edges, whole=not begin))
                 origin = end - _MARGIN  # of the next window
                 expected = starts[last] - origin if last < len(starts) else None
                 anchor = 0 if expected is None else starts[bisect_left(starts, origin)] - origin
@@ -176,6 +217,12 @@ def _encoded(encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any
         return encode(list(texts), add_special_tokens=False)
     except Exception as error:
         raise ValueError(f"the text holds something that the tokenizer cannot encode: {error}") from error
+
+
+def _sizes(text: str, edges: Sequence[int], *, whole: bool) -> np.ndarray:
+    """The bytes between the characters at `edges`. So what a tokenizer drops counts with the token before it."""
+    firsts = np.flatnonzero(np.frombuffer(text.encode() + b" ", np.uint8) & 0xC0 != 0x80)
+    return np.diff(firsts[[0, *edges[1:]] if whole else edges])
 
 
 def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
@@ -190,9 +237,9 @@ def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
 
 
 def tokenizer_in(reading: Reading) -> Tokenizer | None:
-    """The run's, or else the one that `--tokenizer` names."""
+    """The run's, or else the one that `--tokenizer` names, unless that is still to be learned."""
     usual, given = reading.settled.get("tokenizer"), reading.options.tokenizer
-    if given is None or reading.binding:
+    if given is None or reading.binding or given.startswith("bpe:"):
         return usual
     if usual not in (None, named := open_tokenizer(given)):
         raise ValueError("the model of --init was trained with another tokenizer; leave --tokenizer out to use its own")
@@ -217,7 +264,7 @@ def open_tokenizer(name: str) -> Tokenizer:
         cause = str(error).strip().partition("\n")[0]
         raise OSError(
             f"could not get the tokenizer {name!r} from the Hugging Face Hub ({cause}); "
-            "--tokenizer also takes a tokenizer.json, 'bytes', or 'ids:N' for .bin files"
+            "--tokenizer also takes a tokenizer.json, 'bpe:N', 'bytes', or 'ids:N' for .bin files"
         ) from error
     return HuggingFace(definition.encode(), name)
 

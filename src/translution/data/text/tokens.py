@@ -24,6 +24,7 @@ class TokenKind(Kind):
 
     tokenizer: Tokenizer
     context: int
+    learned: int = 0  # the N of `bpe:N`, if the tokenizer was learned so
 
     def __post_init__(self) -> None:
         DataOptions(context=self.context)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from translution.data.cut import Cut, Units
 from translution.data.kind import Batch, Split
+from translution.data.sampling import Sampler
 from translution.data.text.chunks import Chunks, chunks_of, grain_for
 from translution.data.text.corpus import Corpus
 from translution.tasks.base import IGNORED
@@ -34,6 +35,15 @@ class TextSplit(Split):
 
     def __len__(self) -> int:
         return -(-(self.tokens - 1) // self.kind.context)
+
+    @property
+    def trainable(self) -> int:
+        """The tokens that training draws from."""
+        return self.tokens
+
+    @property
+    def epoch(self) -> int:
+        return max(1, -(-(self.trainable - 1) // self.kind.context))
 
     def size(self) -> str:
         return f"{self.tokens:,} {self.corpus.tokenizer.unit}s"
@@ -74,20 +84,34 @@ class TextSplit(Split):
         """Inputs and targets, both (examples, context). The last window is padded, with targets of `IGNORED`."""
         return self.windows(range(len(self))[index] * self.kind.context for index in indices)
 
+    def drawn(self, sampler: Sampler, step: int, rows: range) -> Batch:
+        """Some rows of a training batch. Windows start anywhere."""
+        starts = sampler.for_batch(step).integers(self.tokens - self.kind.context, size=sampler.batch_size)
+        return self.windows(starts[rows.start : rows.stop].tolist())
+
     def windows(self, starts: Iterable[int]) -> Batch:
         starts = list(starts)
         ids = np.full((len(starts), self.kind.context + 1), IGNORED, np.int64)
-        for row, start in zip(ids, starts, strict=True):
-            index, filled = self._starts.searchsorted(start, "right") - 1, 0
-            while filled < len(row) and index < len(self.ranges):
-                first = self.ranges[index, 0] + start + filled - self._starts[index]
-                found = self.corpus.read(first, min(self.ranges[index, 1], first + len(row) - filled))
-                row[filled : filled + len(found)] = found
-                index, filled = index + 1, filled + len(found)
-        return self.kind.pairs(ids, starts)
+        begins = np.zeros(ids.shape, bool)
+        for row, marks, start in zip(ids, begins, starts, strict=True):
+            filled = 0
+            for first, last in self.places(start, start + len(row)):
+                row[filled : filled + last - first] = self.corpus.read(first, last)
+                marks[filled + self.corpus.begins(first, last)] = True
+                filled += last - first
+        return self.kind.pairs(ids, starts, begins | self.corpus.tokenizer.begins(ids))
+
+    def places(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The starts and stops in the corpus of the split's tokens from `start`, up to `stop` or its end."""
+        stop = min(stop, self.tokens)
+        for index in range(self._starts.searchsorted(start, "right") - 1, self._starts.searchsorted(stop)):
+            (first, last), before = self.ranges[index].tolist(), int(self._starts[index])
+            yield first + max(0, start - before), min(last, first + stop - before)
 
     def metrics(self, loss: float, count: int, observed: Tensor, indices: Sequence[int]) -> dict[str, Any]:
-        return self.kind.task.metrics(loss, count)
+        task, context = self.kind.task, self.kind.context
+        targets = (place for index in indices for place in self.places(index * context + 1, (index + 1) * context + 1))
+        return task.metrics(loss, count, sum(self.corpus.bytes_in(*place) for place in targets) if task.spells else 0)
 
     def baseline(self) -> float | None:
         """The perplexity of the tokens' own frequencies, in a sample of the windows."""
