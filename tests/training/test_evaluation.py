@@ -66,7 +66,7 @@ def test_perplexity_counts_every_token_once_and_names_its_unit(text, tmp_path):
     )
     result = evaluate(tmp_path / "run", tiny.write_text(tmp_path / "other.txt", passage))
     expected = {"examples": 3, "loss": total / 22, "perplexity": math.exp(total / 22), "unit": "byte", "tokens": 22}
-    assert result == tiny.close_to(expected, 1e-5)
+    assert result == tiny.close_to(expected | {"bits_per_byte": total / 22 / math.log(2)}, 1e-5)
 
 
 def test_a_missing_class_shifts_no_label(tmp_path):

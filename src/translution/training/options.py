@@ -46,6 +46,10 @@ class Architecture:
     """Learned absolute positions: auto (the default: if a mixer asks for them), learned or none."""
     norm: str | None = None
     """The blocks' norms: own (the default: as in each mixer's paper), pre or post."""
+    block: str | None = None
+    """For text: paper, or lean as in an lm. Unset: the model's own."""
+    ngrams: int | None = None
+    """For text: rows of the hashed table that embeds the last two and three tokens; 0 for none."""
     pool: str | None = None
     """What a classifier reads. ViT: auto (the default), class or mean. Encoder: mean (the default) or first. Points:
     sum or mean; the default is sum for a property that grows with the atoms."""
