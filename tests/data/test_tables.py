@@ -59,7 +59,7 @@ FORMS = {
     "a title": "Film reviews\n\n" + saved(HEADED),
     "a title padded with separators": "Film reviews,\n,\n" + saved(HEADED),
     "a title that holds a comma": "Reviews, as of May\n" + saved(HEADED),
-    "a title and no header": "Film reviews\n" + saved(ROWS),
+    "a title and no header": "Film reviews\n\n" + saved(ROWS),
     "empty rows": saved([HEADED[0], (), *ROWS[:3], ("", ""), *ROWS[3:], (), ()]),
     "empty columns": saved([("", *row, "", "") for row in HEADED]),
     "pandas' index": saved([("", "text", "label"), *((n, *row) for n, row in enumerate(ROWS))]),
@@ -181,6 +181,22 @@ def test_a_faulty_file_is_named_with_its_cause(tmp_path, refused, text, words):
 
 def test_rows_without_a_label_are_skipped_when_asked(tmp_path):
     assert read(tmp_path, saved([*HEADED, ("unrated film", "")]), skip_bad=True) == ROWS
+
+
+@pytest.mark.parametrize("first", ["unrated film", "unrated film,", ",good", "a fine, long film,good"])
+@pytest.mark.parametrize("ending", ["\n", "\n\n"])
+def test_an_incomplete_first_row_is_no_title(tmp_path, refused, first, ending):
+    text = first + ending + saved(ROWS, lineterminator=ending)
+    refused(lambda: read(tmp_path, text), "line 1:")
+    if first.count(",") < 2:
+        assert read(tmp_path, text, skip_bad=True) == ROWS
+
+
+def test_a_first_row_without_labels_is_an_example_of_no_class(tmp_path):
+    (file := tmp_path / "a.csv").write_text(
+        "a plain one,\n" + "".join(f"film no {n},a|{'bc'[n % 2]}\n" for n in range(30))
+    )
+    assert sum(map(len, open_data(file).splits.values())) == 31
 
 
 def test_many_rows_without_a_label_are_no_title(tmp_path, refused):

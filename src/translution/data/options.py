@@ -80,6 +80,7 @@ class Schema(TableOptions):
 
     names: tuple[str, ...] = ()  # one for each column, and empty without a header
     ending: str = ""  # of the file
+    bare_titles: bool = False  # whether incomplete first rows are passed over, as in the runs of earlier releases
 
     @property
     def input_name(self) -> str:

@@ -18,7 +18,7 @@ def migrate_data(record: Record, version: int) -> Record:
         return record | {"in_pieces": version == 1, "documents": False}
     task = {key: record.pop(key) for key in _TASK_FIELDS if key in record}
     record["task"] = task | {"name": "atomistic" if "with_forces" in task else name}
-    record["table"] = record.get("table", {}) | {"decimal": "point"}
+    record["table"] = record.get("table", {}) | {"decimal": "point", "bare_titles": True}
     if kind == "labelled":
         return record | {"plain_spaces": False}
     if kind == "points":

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from translution.checks import some
@@ -77,7 +78,7 @@ def read_sheet(
         if top is not None:
             titles, names, body = [*titles, *body[:top]], [*map(name_of, body[top].cells)], body[top + 1 :]
         if titles and not names:
-            _check_titles(path, titles, body[0], reading, labelled)
+            titles, body = _without_header(path, titles, body, reading, usual, labelled)
         passed = _furniture(body, source, labels, known)
         body, labels = [row for row in body if row not in passed], labels if labelled else []
         rows = [Row(row.line, [row.cells[source], *(spelling(row.cells[label]) for label in labels)]) for row in body]
@@ -108,7 +109,7 @@ def read_sheet(
         names=tuple(names or [""] * len(body[0].cells)),
         ending=inner_ending(path),
     )
-    splits = [columns.split.splits[row.cells[columns.split.column]] for row in body] if columns.split else []
+    splits = [columns.split.splits.get(row.cells[columns.split.column]) for row in body] if columns.split else []
     return Sheet(path, rows, [schema.names[label] or str(label + 1) for label in labels], schema, splits)
 
 
@@ -146,18 +147,26 @@ def _header_and_body(
     return [*titles, *rows[:top]], [*map(name_of, header.cells)], body, separator
 
 
-def _check_titles(path: Path, titles: Sequence[Row], first: Row, reading: Reading, labelled: bool) -> None:
-    """Without a header below them, lines that seem titles may be rows that lack a cell."""
-    if not labelled and not is_set_apart(titles, first):
+def _without_header(
+    path: Path, titles: list[Row], body: list[Row], reading: Reading, usual: Schema, labelled: bool
+) -> tuple[list[Row], list[Row]]:
+    """The titles and the rows. With no header below them, lines that seem titles are rows unless they are set apart."""
+    spaced = len(body) > 2 and all(below.line > row.line + 1 for row, below in pairwise(body))
+    apart = is_set_apart(titles, body[0]) and (not spaced or titles[0].cells[0].startswith("# "))
+    if not labelled and not apart:
         raise ValueError(
             f"{path}, line {titles[0].line}: this could be a title or a row; put an empty line below a title, or give "
             "--header no"
         )
-    if len(titles) > _MAX_TITLES and not reading.get("skip_bad"):
+    if (usual.bare_titles and reading.binding) or not labelled or (apart and len(titles) <= _MAX_TITLES):
+        return titles, body
+    width = len(body[0].cells)
+    for row in (row for row in titles if any(row.cells[width:])):
         raise ValueError(
-            f"{path}, line {titles[0].line}: the row has no label, nor have the next {len(titles) - 1:,}; --skip-bad "
-            "leaves such rows out"
+            f"{path}, line {row.line}: {len(row.cells)} cells, where most rows have {width}; put a text that holds the "
+            "separator in double quotes, or an empty line below a title"
         )
+    return [], [*(Row(row.line, [*row.cells, *[""] * width][:width]) for row in titles), *body]
 
 
 def _furniture(body: Sequence[Row], source: int, labels: Sequence[int], known: Collection[str]) -> list[Row]:
