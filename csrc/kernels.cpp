@@ -1,7 +1,11 @@
 // The C interface. This file is compiled into one library per instruction set, and knows nothing of Python or PyTorch.
+#include "activation.h"
 #include "attention.h"
+#include "cross_entropy.h"
 #include "decoding.h"
 #include "dense.h"
+#include "matmul.h"
+#include "norm.h"
 #include "peak.h"
 #include "points.h"
 #include "primitives.h"
@@ -60,6 +64,24 @@ EXPORT int points(const PointCall* call, int bytes) {
   return guarded([=] { bytes == 4 ? run_points<float>(*call) : run_points<double>(*call); });
 }
 
+EXPORT int matmul(const MatmulCall* call) { return call->valid() ? guarded([=] { run_matmul(*call); }) : kInvalid; }
+
+// These three take float32, or bfloat16 if `bytes` is 2.
+EXPORT int norm(const NormCall* call, int bytes) {
+  return call->valid() ? guarded([=] { bytes == 2 ? run_norm<BFloat16>(*call) : run_norm<float>(*call); }) : kInvalid;
+}
+
+EXPORT int activation(const ActivationCall* call, int bytes) {
+  return call->valid() ? guarded([=] { bytes == 2 ? run_activation<BFloat16>(*call) : run_activation<float>(*call); }) : kInvalid;
+}
+
+EXPORT int cross_entropy(const CrossEntropyCall* call, int bytes) {
+  if (!call->valid()) return kInvalid;
+  return guarded([=] { bytes == 2 ? run_cross_entropy<BFloat16>(*call) : run_cross_entropy<float>(*call); });
+}
+
+EXPORT int flush_subnormals(int flush) { return flush_on_every_thread(flush); }
+
 // Call it before any kernel. With nulls, or with no call, the kernels start threads of their own.
 EXPORT void lend_threads(decltype(OpenMp::parallel) parallel, int (*thread_num)(), int (*num_threads)()) {
   lent_openmp = {parallel, thread_num, num_threads};
@@ -75,6 +97,7 @@ EXPORT const char* fields(const char* name) {
   if (!std::strcmp(name, #Struct)) return Struct::kFields;
   FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(Rows) FIELDS_OF(PointCall)
   FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(LayerStepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
+  FIELDS_OF(MatmulCall) FIELDS_OF(Matrices) FIELDS_OF(NormCall) FIELDS_OF(ActivationCall) FIELDS_OF(CrossEntropyCall)
   return nullptr;
 }
 

@@ -45,10 +45,11 @@ class Buffer {
 };
 
 // Softmax weights can be subnormal, and some x86 cores take a hundred times longer over those.
+constexpr unsigned kFlushBits = 0x8040;
 struct FlushSubnormals {
 #if defined(__SSE__)
   const unsigned saved = _mm_getcsr();
-  FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
+  FlushSubnormals() { _mm_setcsr(saved | kFlushBits); }
   ~FlushSubnormals() { _mm_setcsr(saved); }
 #endif
 };

@@ -103,3 +103,15 @@ template <class Task>
 void in_parallel(Index parts, Task task) {
   run_job({parts, [](void* task, Index part) { (*static_cast<Task*>(task))(part); }, &task});
 }
+
+// Sets the mode of this thread and of PyTorch's team until the next call, and returns this thread's earlier one.
+inline bool flush_on_every_thread([[maybe_unused]] bool flush) {
+#if defined(__SSE__)
+  const bool before = _mm_getcsr() & kFlushBits;
+  auto set = [](void* flush) { _mm_setcsr(*static_cast<bool*>(flush) ? _mm_getcsr() | kFlushBits : _mm_getcsr() & ~kFlushBits); };
+  lent_openmp.parallel ? lent_openmp.parallel(set, &flush, 0, 0) : set(&flush);
+  return before;
+#else
+  return false;
+#endif
+}

@@ -9,9 +9,9 @@ from models.tiny import encoder, gpt
 from training import tiny
 from translution import list_mixers
 from translution.runs.folder import read_log
-from translution.training import loop, muon
+from translution.training import loop
+from translution.training.optimizers import make_optimizer, muon
 from translution.training.options import Recipe
-from translution.training.step import make_optimizer
 
 CPU = torch.device("cpu")
 

@@ -9,9 +9,10 @@ from translution.bench import measure
 from translution.models.build import build_empty
 from translution.training.loop import micro_batch_size
 from translution.training.memory import check_fits
+from translution.training.optimizers import make_optimizer
 from translution.training.parallel import materialise
 from translution.training.setup import RunSetup, make_setup
-from translution.training.step import compute_gradient, make_optimizer, update
+from translution.training.step import compute_gradient, update
 from translution.training.world import World
 
 TIMING_SECONDS = 2.0

@@ -156,9 +156,11 @@ class Kind(ABC):
         """The model's outputs for a batch, and the targets that go with them, both on the device."""
         return module(moved(inputs, device)), moved(targets, device)
 
-    def loss(self, module: nn.Module, inputs: Any, targets: Tensor, device: torch.device) -> Tensor:
+    def scored(self, module: nn.Module, inputs: Any, targets: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """A batch's summed loss, and the outputs that the task observes."""
         task: Task = self.task  # type: ignore[attr-defined]
-        return task.loss(*self.outputs(module, inputs, targets, device))
+        outputs, placed = self.outputs(module, inputs, targets, device)
+        return task.loss(outputs, placed), outputs
 
     def generator(self, run: object) -> Any:
         """The tokenizer, if the run writes text."""

@@ -127,7 +127,8 @@ def _vjp(stock: Any, grads: Sequence[Tensor], tensors: Sequence[Any], options: S
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
         inputs = [None if x is None else x.view_as(x).requires_grad_() for x in tensors]
-        parts = stock(*inputs, *options), inputs, grads
+        results = stock(*inputs, *options)
+        parts = [results] if isinstance(results, Tensor) else results, inputs, grads
         outputs, present, upstream = ([x for x in part if x is not None] for part in parts)
         return torch.autograd.grad(outputs, present, upstream, create_graph=differentiable)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from translution.ops import library
 
 FLOAT32, FLOAT32_OR_64 = (torch.float32,), (torch.float32, torch.float64)
+FLOAT32_OR_BFLOAT16 = torch.float32, torch.bfloat16
 _CPU = torch.device("cpu")
 
 
@@ -16,6 +17,11 @@ def takes(backend: str, dtypes: tuple[torch.dtype, ...], first: Tensor, *others:
         if x is not None and (x.dtype != dtype or not x.is_cpu):
             return False
     return backend in ("auto", "native") and dtype in dtypes and library.unsupported(_CPU, dtype) is None
+
+
+def threads_for(entries: int) -> int:
+    """A second thread costs more than a few thousand entries do."""
+    return torch.get_num_threads() if entries >= 2**14 else 1
 
 
 def address(x: Tensor | None) -> int | None:

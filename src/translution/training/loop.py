@@ -23,6 +23,7 @@ from translution.runs import folder
 from translution.tasks.metrics import badness
 from translution.training import finetune
 from translution.training.memory import check_fits
+from translution.training.optimizers import Optimizer, make_optimizer
 from translution.training.options import Execution, TrainOptions
 from translution.training.parallel import gather, materialise, replicate
 from translution.training.presets import from_keywords
@@ -33,7 +34,8 @@ from translution.training.saving.claim import as_begun, begun_with, claim, earli
 from translution.training.scoring import score
 from translution.training.setup import RunSetup, make_setup
 from translution.training.signals import Interrupted, StopRequest
-from translution.training.step import compute_gradient, make_optimizer, rate, seed_dropout, update
+from translution.training.speed.process import memory_kept
+from translution.training.step import compute_gradient, rate, seed_dropout, update
 from translution.training.summary import understood, which_weights
 from translution.training.world import World, join
 
@@ -96,6 +98,7 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
         _say([f"resuming after step {at.step:,}"] * resuming, execution, world)
 
         stop = stack.enter_context(StopRequest())
+        stack.enter_context(memory_kept())
         progress = stack.enter_context(
             Progress(work if world.first else None, execution, start=at.step, steps=setup.steps)
         )
@@ -112,7 +115,7 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
 class _Training:
     setup: RunSetup
     model: Model
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer
     world: World
     at: Position
     out: Path

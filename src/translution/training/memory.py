@@ -7,7 +7,7 @@ import torch
 
 from translution.memory import free_memory, in_bytes
 from translution.models.base import Model
-from translution.models.config import ViTConfig
+from translution.models.config import EncoderConfig, ViTConfig
 from translution.models.memory import check_memory
 from translution.training.options import TrainOptions
 from translution.training.parallel import is_sharded
@@ -36,7 +36,7 @@ def activation_bytes(model: Model, examples: int, options: TrainOptions) -> int:
     block = 4 * config.dim + 2 * config.mlp_dim
     kept = config.dim if options.execution.activation_checkpointing else block
     width = 2 if options.recipe.precision == "bfloat16" else 4
-    logits = (8 if config.family == "gpt" else 1) * getattr(config, "vocab", 0)  # an encoder's are for masked tokens
+    logits = config.vocab if isinstance(config, EncoderConfig) else 0  # of its masked tokens. A GPT keeps none.
     return examples * math.prod(config.grid) * (width * kept * (config.depth - 1) + logits)
 
 

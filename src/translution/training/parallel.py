@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from translution.models.base import Model
 from translution.models.storage import save_state
 from translution.training.options import Execution
+from translution.training.speed.fusing import fuse
 from translution.training.world import World
 
 
@@ -51,6 +52,9 @@ def materialise(model: Model, execution: Execution, world: World, *, seed: int) 
             child.apply(_initialise)
     _initialise(model)
     place(model)
+    # A compiler fuses for itself, and forces take second derivatives.
+    if world.device.type == "cpu" and not execution.compile and model.config.family != "points":
+        fuse(model)
 
 
 def _initialise(module: Any) -> None:

@@ -40,13 +40,13 @@ def score(
             places = places[world.share(len(places))]
             inputs, targets = split.examples([chosen[place] for place in places or [0]])
             with world.autocast(precision):
-                outputs, placed = split.kind.outputs(model, inputs, targets, world.device)
+                summed, outputs = split.kind.scored(model, inputs, targets, world.device)
             rows = task.observe(outputs.float().cpu() if task.outputs else outputs, targets)
             observed = observed if start else rows.new_zeros(len(chosen), rows.shape[1])
             observed[places.start : places.stop] = rows[: len(places)]
             if places:
                 counted += count_targets(targets)
-                loss += task.loss(outputs, placed).item()
+                loss += summed.item()
     finally:
         model.train(was_training)
 

@@ -8,28 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from translution.data.kind import Kind
-from translution.models.base import Model
 from translution.tasks.base import IGNORED, cross_entropy
-from translution.training.muon import Muon, hidden_matrices
+from translution.training.optimizers import Optimizer, rowwise
 from translution.training.options import Recipe
 from translution.training.parallel import deferred_sync, unshard
+from translution.training.speed.process import subnormals_flushed
 from translution.training.world import World
 
 
 class Gradient(NamedTuple):
     loss: float
     norm: float
-
-
-def make_optimizer(model: Model, recipe: Recipe, device: torch.device) -> torch.optim.AdamW:
-    """AdamW or Muon. Fused, AdamW makes one pass over memory and no temporary the size of a table."""
-    decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-    groups = [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
-    fused = device.type in ("cpu", "cuda", "mps", "xpu") or None
-    if recipe.optimizer == "muon":
-        return Muon(groups, hidden_matrices(model), lr=recipe.lr, fused=fused)
-    return torch.optim.AdamW(groups, lr=recipe.lr, fused=fused)
 
 
 def rate(step: int, steps: int, recipe: Recipe) -> float:
@@ -69,21 +58,28 @@ def compute_gradient(
     count = max(1.0, world.sum(count_targets(targets))[0])
     total = torch.zeros((), device=world.device)
     for index, (x, y) in enumerate(zip(inputs.tensor_split(pieces), targets.tensor_split(pieces), strict=True)):
-        with deferred_sync(module, index < pieces - 1):
+        with deferred_sync(module, index < pieces - 1), subnormals_flushed(world.device):
             with world.autocast("float32" if kind and kind.second_order else precision):
-                loss = kind.loss(module, x, y, world.device) if kind else cross_entropy(module(x), y)
+                loss = kind.scored(module, x, y, world.device)[0] if kind else cross_entropy(module(x), y)
             (loss * (world.size / count)).backward()  # DDP and FSDP2 average over the processes
         total += loss.detach()
-    gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
-    norm = unshard(nn.utils.get_total_norm(gradients))
+    for parameter in module.parameters():
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = rowwise.coalesced(parameter.grad)
+    norm = unshard(nn.utils.get_total_norm(_gradients(module)))
     return Gradient(world.sum(total.item())[0] / count, norm.item())
 
 
-def update(module: nn.Module, optimizer: torch.optim.Optimizer, *, lr: float, norm: float, clip: float) -> None:
+def update(module: nn.Module, optimizer: Optimizer, *, lr: float, norm: float, clip: float) -> None:
     """Clips the gradient, whose norm is `norm`, steps, and frees the gradient."""
-    if 0 < clip < norm:
-        torch._foreach_mul_([p.grad for p in module.parameters() if p.grad is not None], clip / norm)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()
+    with subnormals_flushed(next(module.parameters()).device):
+        if 0 < clip < norm:
+            torch._foreach_mul_(_gradients(module), clip / norm)
+        optimizer.set_rate(lr)
+        optimizer.step()
     optimizer.zero_grad()
+
+
+def _gradients(module: nn.Module) -> list[Tensor]:
+    grads = (parameter.grad for parameter in module.parameters())
+    return [grad.values() if grad.is_sparse else grad for grad in grads if grad is not None]

@@ -115,6 +115,13 @@ class Text(TokenKind):
         ids, documents = self.fed(module, inputs, device)
         return module(ids, **documents), moved(targets, device)
 
+    def scored(self, module: nn.Module, inputs: Any, targets: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """A GPT gives the loss itself, with no logits."""
+        if not self.causal:
+            return super().scored(module, inputs, targets, device)
+        ids, documents = self.fed(module, inputs, device)
+        return module(ids, targets=moved(targets, device), **documents), torch.empty(0)
+
     def generator(self, run: object) -> Any:
         return self.tokenizer
 

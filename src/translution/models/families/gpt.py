@@ -11,6 +11,7 @@ from translution.models.base import check_mask
 from translution.models.config import GPTConfig
 from translution.models.families.generation import ModelCache, Sampler, stream_tokens
 from translution.models.families.text import TextModel
+from translution.ops.fused.loss import linear_cross_entropy
 
 
 class GPT(TextModel):
@@ -39,12 +40,16 @@ class GPT(TextModel):
         documents: Tensor | None = None,
         cache: ModelCache | None = None,
         last_only: bool = False,
+        targets: Tensor | None = None,
     ) -> Tensor:
         """(batch, tokens) ids in, (batch, tokens, vocab) logits out; (batch, 1, vocab) with `last_only`.
 
         `mask` is (batch, tokens) or (batch, tokens, tokens), True for what takes part. `documents` is (batch, tokens)
         integers, and each run of equal ones gets the logits that it would get alone. With a `cache` from `new_cache`,
         `ids` are only the new tokens, and `mask` is (batch, all tokens so far).
+
+        With `targets`, an id for each row of logits, it returns their summed cross-entropy instead, and never holds
+        all logits. A negative target is left out.
         """
         x, options = self._embed(ids, mask, documents, cache.layers[0] if cache else None)
         tokens = ids.shape[1]
@@ -55,7 +60,8 @@ class GPT(TextModel):
                 x = block(x, cache=layer_cache, **options)
             cache.length += tokens
             x = self.norm(x[:, -1:] if last_only else x)
-        return self.head(self.head_norm(x))
+        x = self.head_norm(x)
+        return self.head(x) if targets is None else linear_cross_entropy(x, self.head.weight, targets)
 
     def new_cache(self) -> ModelCache:
         """An empty cache, for feeding one batch to `forward` piece by piece."""

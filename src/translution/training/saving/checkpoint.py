@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,13 @@ from translution.formats import Format
 from translution.models.base import Model
 from translution.models.storage import checksum
 from translution.runs.folder import CHECKPOINT, RUN, STAGING
+from translution.training.optimizers import MOMENTS, new_moment
 from translution.training.parallel import fill, gather
 from translution.training.saving.best import Patience, save_answering
 from translution.training.stopwatch import Stopwatch
 from translution.training.world import World
 
 FORMAT = Format("translution-checkpoint")
-ADAMW_MOMENTS, MUON_MOMENTS = ("exp_avg", "exp_avg_sq"), ("momentum",)
 
 
 @dataclass
@@ -46,7 +47,7 @@ def save_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
     tensors = {f"weight.{name}": weight for name, weight in weights.items()}
     for name, parameter in model.named_parameters():
         state = optimizer.state.get(parameter, {})
-        tensors |= gather({f"{key}.{name}": state[key] for key in ADAMW_MOMENTS + MUON_MOMENTS if key in state}, world)
+        tensors |= gather({f"{key}.{name}": state[key] for key in chain(*MOMENTS) if key in state}, world)
     header = FORMAT.header() | {"step": str(at.step)}
     header |= {name: repr(value) for name, value in asdict(at.clock).items()}
     header["patience"] = json.dumps(asdict(at.patience))
@@ -90,9 +91,9 @@ def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
 
     for name, parameter in model.named_parameters():
         restore(parameter, f"weight.{name}")
-        for moments in (ADAMW_MOMENTS, MUON_MOMENTS):
+        for moments in MOMENTS:
             if f"{moments[0]}.{name}" in keys:
-                state = {key: restore(torch.empty_like(parameter), f"{key}.{name}") for key in moments}
+                state = {key: restore(new_moment(parameter, key), f"{key}.{name}") for key in moments}
                 where = parameter.device if optimizer.defaults["fused"] else "cpu"
                 optimizer.state[parameter] = {"step": torch.tensor(step, dtype=torch.float32, device=where), **state}
     return Position(step, clock, patience)
