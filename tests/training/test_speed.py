@@ -107,8 +107,9 @@ def settings():
 first = settings()
 import translution
 for mixer in ("depthwise", "alpha", "translution"):
+    model = translution.create_model("gpt-a", mixer=mixer, depth=1, context=8, vocab=9)
     with torch.autocast("cpu", torch.bfloat16):
-        translution.create_model("gpt-a", mixer=mixer, depth=1, context=8, vocab=9)(torch.ones(2, 8).long()).sum().backward()
+        model(torch.ones(2, 8).long()).sum().backward()
 assert settings() == first
 """
 
