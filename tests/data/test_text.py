@@ -68,6 +68,19 @@ def test_notepads_encodings_and_gzip_change_nothing(tmp_path, encoding):
     assert bytes(whole(tmp_path / "a.txt.gz")) == text.encode()
 
 
+@pytest.mark.parametrize("text", ["déjà vu", "Ação e coração", "Þetta er góður dagur", "25°C ± 2", "l’école…"])
+def test_windows_1252_is_read_however_short_the_text(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text, "cp1252")
+    assert bytes(whole(tmp_path / "a.txt")) == text.encode()
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Москва", "cp1251"), ("很好", "gb18030"), ("テスト", "cp932")])
+def test_one_word_of_another_script_is_not_taken_for_windows_1252(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text("plain start\n" * 200 + text, encoding)
+    with pytest.raises(ValueError, match="--encoding"):
+        whole(tmp_path / "a.txt")
+
+
 def test_the_c_locale_changes_nothing(tmp_path):
     (tmp_path / "clean.txt").write_text(TEXT, "utf-8")
     (tmp_path / "windows.txt").write_text(TEXT, "utf-8-sig", newline="\r\n")

@@ -1,20 +1,20 @@
 """The characters of a text file or a table, plain or gzipped."""
 
+import codecs
 import gzip
 import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import chardet
 
 from translution.data.files import Reading, ending
 
 _PIECE = 2**15  # characters
-_READ = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
-_DOUBTED = ("cp1251", "cp932", "gb18030", "cp949")  # told from those, but not reliably from each other
+# Windows-1252 has its high bytes among ASCII letters. Other scripts have them in runs, or as Shift JIS's katakana.
+_HIGH, _OTHER_SCRIPT = re.compile(rb"[\x80-\xff]"), re.compile(rb"[\x80-\xff]{3,}|\x83")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _MIXED = re.compile("[\0\udc80-\udcff]|â€|Ã[\xa0-\xbf]|([^\0-\x7f])(?!\\1)[^\0-\x7f]{6}")  # as others look in cp1252
 # The last place where tokenizers start a new token anyway: before a lone space or line break.
@@ -62,13 +62,14 @@ def pieces(path: Path, reading: Reading) -> Iterator[str]:
 
 def _encoding(path: Path, file: Any, reading: Reading) -> str:
     sample = next((block + file.read(64) for block in iter(lambda: file.read(2**16), b"") if not block.isascii()), b"")
-    found = chardet.detect(sample, include_encodings=_READ + _DOUBTED, compat_names=False)["encoding"] or "utf-8"
-    if not found.startswith("utf") and (
-        usual := reading.settled.get("encoding") or getattr(reading.settled.get("table"), "encoding", None)
-    ):
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    with suppress(UnicodeError):
+        codecs.getincrementaldecoder("utf-8")().decode(sample)
+        return "utf-8"
+    if usual := reading.settled.get("encoding") or getattr(reading.settled.get("table"), "encoding", None):
         return usual
-    if found in _DOUBTED:
-        raise ValueError(f"{path} is neither UTF-8 nor Windows-1252; give its --encoding, which may be {found}")
-    if found == "cp1252":
-        reading.notes.append(f"Reading {path} as Windows-1252; --encoding names another.")
-    return found
+    if 2 * sum(map(len, _OTHER_SCRIPT.findall(sample))) > len(_HIGH.findall(sample)):
+        raise ValueError(f"{path} is neither UTF-8 nor Windows-1252; give its --encoding, such as cp1251 or shift_jis")
+    reading.notes.append(f"Reading {path} as Windows-1252; --encoding names another.")
+    return "cp1252"
