@@ -15,6 +15,7 @@ from translution.models.names import FAMILY_DEFAULTS
 FORMATS = [
     "models.storage",
     "interop.adapters",
+    "interop.folders.marks",
     "runs.data",
     "runs.folder",
     "training.saving.checkpoint",

@@ -10,6 +10,7 @@ _EXTRAS = {
     "parquet": "pyarrow",
     "onnx": "onnx onnxscript onnxruntime",
     "plots": "matplotlib",
+    "transformers": "'transformers>=5.27,<6'",
     "demo": "mlxtend matplotlib",
 }
 

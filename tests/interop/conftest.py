@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from interop.hub import mock_hub
+
 VOCAB = 40
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
 TEXT = {**SIZES, "vocab_size": VOCAB, "max_position_embeddings": 32, "bos_token_id": 1, "eos_token_id": None}
@@ -87,6 +89,16 @@ class Hosts:
             for parameter in self.added(model).values():
                 parameter.normal_(0, 0.3)
         return model
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    return mock_hub(monkeypatch, tmp_path / "hub")
 
 
 @pytest.fixture

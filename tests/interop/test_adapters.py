@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import translution.hf  # noqa: F401
 from translution import convert, load_adapter, save_adapter
 
 STORED_V1 = Path(__file__).with_name("stored_v1")

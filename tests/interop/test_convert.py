@@ -155,7 +155,7 @@ def test_eager_hosts_still_return_their_attention_weights(hosts, name):
     model, x = hosts.build(name, attn_implementation="eager"), hosts.inputs(name)
     before = model(x, output_attentions=True).attentions
     assert len(before) == 2
-    assert_close(convert(model)(x, output_attentions=True).attentions, before, **CLOSE)
+    assert_close(convert(model, "alpha")(x, output_attentions=True).attentions, before, **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "vit", "timm"])
@@ -260,11 +260,12 @@ def test_a_device_maps_hook_runs_the_branch(hosts):
         ("timm", {"embed_dim": 192, "num_heads": 3}),
     ],
 )
-def test_the_default_adds_at_most_five_percent(hosts, name, sizes):
+@pytest.mark.parametrize("branch", ["alpha", "depthwise"])
+def test_the_default_adds_at_most_five_percent(hosts, name, sizes, branch):
     with torch.device("meta"):
         model = hosts.build(name, **sizes)
     before = sum(parameter.numel() for parameter in model.parameters())
-    assert 0 < sum(parameter.numel() for parameter in hosts.added(convert(model)).values()) <= 0.05 * before
+    assert 0 < sum(parameter.numel() for parameter in hosts.added(convert(model, branch)).values()) <= 0.05 * before
 
 
 @pytest.mark.parametrize(
@@ -307,5 +308,10 @@ def test_unsupported_hosts_are_refused(hosts):
     ):
         before = repr(model)
         with pytest.raises(ValueError, match=message):
-            convert(model)
+            convert(model, "alpha")
         assert repr(model) == before
+
+
+@pytest.mark.parametrize(("name", "weight"), [("gpt2", "near_weight"), ("bert", "near_weight"), ("vit", "v_table")])
+def test_the_default_branch_is_the_one_that_won_on_that_kind_of_data(hosts, name, weight):
+    assert any(key.endswith(weight) for key in hosts.added(convert(hosts.build(name))))

@@ -27,7 +27,7 @@ def generate(model, ids, **options):
 def test_greedy_text_is_unchanged(hosts, name):
     model, ids = hosts.build(name), hosts.inputs(name, 5)
     before = generate(model, ids, attention_mask=LEFT_PADDED)
-    assert_close(generate(convert(model), ids, attention_mask=LEFT_PADDED), before, **CLOSE)
+    assert_close(generate(convert(model, "alpha"), ids, attention_mask=LEFT_PADDED), before, **CLOSE)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -78,7 +78,7 @@ def test_a_cache_from_before_conversion_is_refused(hosts):
     model, ids = hosts.build("gpt2"), hosts.inputs("gpt2")
     cache = model(ids).cache
     with pytest.raises(ValueError, match="filled before conversion"):
-        convert(model)(ids, cache=cache)
+        convert(model, "alpha")(ids, cache=cache)
 
 
 def word_tokenizer():
@@ -103,7 +103,7 @@ def test_trainer_trains_only_the_branches_and_resumes(hosts, tmp_path, name):
     options = transformers.TrainingArguments(
         tmp_path, max_steps=4, save_steps=2, learning_rate=0.01, activation_checkpointing=True, use_cpu=True
     )
-    plain, models = hosts.build(name), [convert(hosts.build(name), freeze=True) for _ in range(2)]
+    plain, models = hosts.build(name), [convert(hosts.build(name), "alpha", freeze=True) for _ in range(2)]
     for model, checkpoint in zip(models, (None, str(tmp_path / "checkpoint-2")), strict=True):
         transformers.Trainer(model, options, train_dataset=data).train(checkpoint)
     straight, resumed = (model.state_dict() for model in models)

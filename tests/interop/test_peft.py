@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import translution.hf  # noqa: F401
 from translution import convert, load_adapter, save_adapter
 
 peft = pytest.importorskip("peft")
@@ -39,17 +40,28 @@ def test_disable_adapter_gives_the_hosts_logits(hosts, mixer, lora_first):
     assert torch.equal(model(ids).logits, tuned)
 
 
-def test_trainer_resumes_lora_and_the_branches(hosts, tmp_path, mixer):
+@pytest.mark.parametrize("lora_first", [True, False])
+def test_trainer_resumes_lora_and_the_branches(hosts, tmp_path, mixer, lora_first):
     data = [{"input_ids": x, "labels": x} for x in hosts.inputs("llama")]
     options = transformers.TrainingArguments(
         tmp_path, max_steps=4, save_steps=2, learning_rate=0.01, use_cpu=True, remove_unused_columns=False
     )
-    models = [with_lora(hosts, mixer) for _ in range(2)]
+    models = [with_lora(hosts, mixer, lora_first=lora_first) for _ in range(2)]
     for model, checkpoint in zip(models, (None, str(tmp_path / "checkpoint-2")), strict=True):
         transformers.Trainer(model, options, train_dataset=data).train(checkpoint)
     assert_close(*(model.state_dict() for model in models))
 
 
-def test_lora_after_convert_warns_that_it_saves_no_branches(hosts, tmp_path, mixer):
-    with pytest.warns(UserWarning, match="save_adapter"):
-        with_lora(hosts, mixer, lora_first=False).save_pretrained(tmp_path)
+@pytest.mark.parametrize("lora_first", [True, False])
+def test_each_row_of_a_batch_chooses_the_adapter_or_the_bare_host(hosts, mixer, lora_first):
+    model, host, ids = (
+        with_lora(hosts, mixer, lora_first=lora_first).eval(),
+        hosts.build("llama"),
+        hosts.inputs("llama"),
+    )
+    assert torch.equal(model(ids, adapter_names=["__base__"] * 2).logits, host(ids).logits)
+    mixed = torch.cat([host(ids[:1]).logits, model(ids[1:]).logits])
+    assert_close(model(ids, adapter_names=["__base__", "default"]).logits, mixed)
+    options = {"max_new_tokens": 4, "num_beams": 2}
+    mixed = torch.cat([model.generate(ids[:1], **options), host.generate(ids[1:], **options)])
+    assert torch.equal(model.generate(ids, adapter_names=["default", "__base__"], **options), mixed)

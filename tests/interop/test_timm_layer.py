@@ -52,6 +52,14 @@ def test_the_model_can_be_copied():
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
+def test_an_image_with_as_many_patches_in_another_shape_is_refused():
+    model = build(grid=2, img_size=8, dynamic_img_size=True)
+    assert model(torch.randn(1, 3, 8, 8)).shape == (1, 2)
+    for wrong in (model, copy.deepcopy(model), build(grid=2, img_size=(4, 16))):
+        with pytest.raises(ValueError, match="has 1 × 4 patches, but timm_attention was told of 2 × 2"):
+            wrong(torch.randn(1, 3, 4, 16))
+
+
 def test_what_cannot_be_honoured_is_refused():
     x = torch.randn(1, 3, 8, 12)
     for call, message in (

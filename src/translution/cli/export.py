@@ -10,19 +10,22 @@ from translution.display import printable
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Write a run as one file for other runtimes, and check that against PyTorch."""
+    """Write a run as one ONNX file for other runtimes, or a language model as a folder for Hugging Face's tools."""
 
     run: Positional[str]
     """The folder that `train` wrote."""
-    format: Literal["onnx"] = "onnx"
-    """onnx holds the run's scaling, a free batch axis, and the names of its classes."""
+    format: Literal["onnx", "transformers"] = "onnx"
+    """onnx holds the run's scaling, a free batch axis, and the names of its classes. transformers holds the config,
+    weights, tokenizer and a model card."""
     out: str | None = None
-    """The file to write. Unset: RUN/model.onnx."""
+    """The file or folder to write. Unset: RUN/model.onnx, or RUN/transformers."""
 
 
 def run(options: Options) -> None:
     from translution.inference.exporting import export
 
-    out = options.out or f"{options.run}/model.onnx"
-    metadata = export(options.run, out, format=options.format)
-    print(f"Wrote {printable(out)}, which agrees with PyTorch at two batch sizes. It takes {metadata['input']}.")
+    onnx = options.format == "onnx"
+    out = options.out or f"{options.run}/{'model.onnx' if onnx else 'transformers'}"
+    takes = export(options.run, out, format=options.format)["input"]
+    which = "agrees with PyTorch at two batch sizes" if onnx else "transformers opens after `import translution.hf`"
+    print(f"Wrote {printable(out)}, which {which}. It takes {takes}.")

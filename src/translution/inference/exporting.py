@@ -1,4 +1,4 @@
-"""A run as one ONNX file, with its preprocessing inside."""
+"""A run as one ONNX file, with its preprocessing inside. `hf/exporting.py` has the other format."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from translution.formats import Format
 from translution.runs.opening import open_run
 
 FORMAT = Format("translution-onnx")
-FORMATS = ("onnx",)
+FORMATS = ("onnx", "transformers")
 MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 TOLERANCE = 1e-3  # of the largest output of the model itself
 
@@ -42,19 +43,22 @@ class _Whole(nn.Module):
 
 
 def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, format: str = "onnx") -> dict[str, str]:
-    """Writes a run as one ONNX file, once that agrees with PyTorch at two batch sizes. Returns the file's metadata.
+    """Writes a run for other tools. Returns metadata, whose "input" says what the exported model takes.
 
-    The batch axis is free, and the run's scaling is inside. The metadata's "input" says what the file takes.
+    "onnx" is one file, written once it agrees with PyTorch at two batch sizes. Its batch axis is free, and the run's
+    scaling is inside. "transformers" is a folder for a language model, which `import translution.hf` makes known.
 
     Raises:
-        ValueError: for a model of points or one that only fills in masked text, or if the file does not agree.
+        ValueError: for a model that the format cannot hold, such as one of points, or if the file does not agree.
         MemoryError: for the paper's layers on thousands of tokens, since the file computes a vector for each pair.
-        FileExistsError: if `out` exists and is no .onnx file.
+        FileExistsError: if that would replace anything but an .onnx file or an earlier export.
 
     Example:
         classes = export("runs/photos", "photos.onnx")["classes"]  # needs a trained run
     """
     one_of("format", format, FORMATS)
+    if format == "transformers":
+        return import_module("translution.hf.exporting").export_folder(run, Path(out).expanduser())
     path, runtime = Path(out).expanduser(), require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
     if path.is_dir() or (path.exists() and path.suffix.lower() != ".onnx"):

@@ -30,8 +30,19 @@ class Adapter(NamedTuple):
     host: dict[str, Any]
     blocks: dict[int, Any]
     weights: list[str]  # the host's keys that have a fingerprint
-    model: dict[str, Any]  # its class and config, in a folder from `save_pretrained`
+    model: dict[str, Any]  # its class and config, where a folder has nothing else to tell them
     tensors: dict[str, Tensor]
+
+    def options(self) -> dict[str, Any]:
+        """All but the tensors, for JSON."""
+        options = {"host": self.host, "blocks": self.blocks, "weights": self.weights}
+        return options | ({"model": self.model} if self.model else {})
+
+    def write(self, path: Path) -> None:
+        data = save(self.tensors, FORMAT.header() | {"options": json.dumps(self.options())})
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write_bytes(data)
 
 
 def save_adapter(model: torch.nn.Module, path: str | os.PathLike[str], *, include: Sequence[str] = ()) -> None:
@@ -54,14 +65,12 @@ def save_adapter(model: torch.nn.Module, path: str | os.PathLike[str], *, includ
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; expected a file name such as {path / 'adapter.safetensors'}")
     extras = _included(host, [include] if isinstance(include, str) else include)
-    write_adapter(host, path, extras=extras)
+    pack_adapter(host, extras=extras).write(path)
     _warn_of_unsaved(host, {*extras, *host_weights.head_keys(host).values()})
 
 
-def write_adapter(
-    host: Host, path: Path, *, extras: Sequence[str] = (), state: Mapping[str, Tensor] = {}, model: Any = None
-) -> None:
-    """`state` has tensors to write in the place of the host's own."""
+def pack_adapter(host: Host, *, extras: Sequence[str] = (), state: Mapping[str, Tensor] = {}) -> Adapter:
+    """`state` has tensors to take in the place of the host's own."""
     state, branches = (
         {**dict(host.model.named_buffers()), **dict(host.model.named_parameters()), **state},
         host.branches(),
@@ -82,15 +91,8 @@ def write_adapter(
         "fingerprints": torch.stack([*fingerprints.values()]),
     }
     described = _describe(host) | {"causal": next(iter(branches.values())).geometry.causal}
-    options = {"host": described, "blocks": {index: branch.options() for index, branch in branches.items()}}
-    options |= {"weights": [*fingerprints]} | ({"model": model} if model else {})  # type: ignore[dict-item]
-    data = save(
-        {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()},
-        FORMAT.header() | {"options": json.dumps(options)},
-    )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write_bytes(data)
+    copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+    return Adapter(described, {i: branch.options() for i, branch in branches.items()}, [*fingerprints], {}, copies)
 
 
 def load_adapter(
@@ -120,9 +122,15 @@ def load_adapter(
     checks.flag("check_host", check_host)
     checks.one_of("backend", backend, BACKENDS)
     path = Path(path).expanduser()
-    saved, blocks, weights, _, tensors = read_adapter(path)
-    present = find_host(model).branches()
-    host = find_host(model, to_change=not present)
+    apply_adapter(model, read_adapter(path), path, check_host=check_host, backend=backend)
+    if freeze:
+        freeze_host(find_host(model))
+    return model
+
+
+def empty_branches(host: Host, adapter: Adapter, path: object, backend: str = "auto") -> dict[int, AnyBranch]:
+    """The adapter's branches on the meta device, if it is for a host of this family and shape."""
+    saved, blocks = adapter.host, adapter.blocks
     if saved.get("causal") is True and getattr(getattr(host.model, "config", None), "is_causal", None) is False:
         host = replace(host, causal=True)  # its layers warn that they have no weights for later tokens
     if changes := [
@@ -132,7 +140,19 @@ def load_adapter(
     try:
         if not blocks or not set(blocks) <= set(range(len(host.attentions))):
             raise ValueError(f"it names the blocks {sorted(blocks)}")
-        branches = {index: build_branch(host, {**options, "backend": backend}) for index, options in blocks.items()}
+        return {index: build_branch(host, {**options, "backend": backend}) for index, options in blocks.items()}
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{path} is a damaged adapter: {error}") from error
+
+
+def apply_adapter(
+    model: torch.nn.Module, adapter: Adapter, path: object, *, check_host: bool = True, backend: str = "auto"
+) -> None:
+    """`load_adapter` for one that has been read."""
+    weights, tensors, present = adapter.weights, dict(adapter.tensors), find_host(model).branches()
+    host = find_host(model, to_change=not present)
+    branches = empty_branches(host, adapter, path, backend)
+    try:
         samples = tensors.pop("samples").view(len(host.attentions), host_weights.SAMPLES).float()
         rows = tensors.pop("fingerprints", torch.empty(0)).view(len(weights), host_weights.FINGERPRINT).float()
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -157,17 +177,14 @@ def load_adapter(
     targets = own | _branch_tensors(host.branches())
     for key, value in tensors.items():
         targets[key].copy_(value)
-    if freeze:
-        freeze_host(host)
     found = host_weights.fingerprints(host, state) if check_host else {}
     other = [key for key, row in zip(weights, rows, strict=True) if not host_weights.is_close(found.get(key, row), row)]
     if other := sorted({*other, *(key.removeprefix("head.") for key in unfit if key in own)}):
         warnings.warn(
             f"{path} was trained with other weights in {some(other)}, so the outputs will differ. "
             "save_adapter(include=...) saves such parts",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return model
 
 
 def _describe(host: Host) -> dict[str, Any]:
@@ -208,8 +225,13 @@ def read_adapter(path: Path) -> Adapter:
             tensors = {key: file.get_tensor(key) for key in keys}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
+    return parse_adapter(header.get("options"), tensors, path)
+
+
+def parse_adapter(options: Any, tensors: dict[str, Tensor], path: object) -> Adapter:
+    """`options` are those of `Adapter.options`, or their JSON."""
     try:
-        options = json.loads(header["options"])
+        options = json.loads(options) if isinstance(options, str) else options
         blocks = {int(index): block for index, block in options["blocks"].items()}
         weights = [*map(str, options.get("weights", ()))]
         return Adapter(dict(options["host"]), blocks, weights, dict(options.get("model", {})), tensors)
@@ -217,7 +239,7 @@ def read_adapter(path: Path) -> Adapter:
         raise ValueError(f"{path} is a damaged adapter: its options cannot be read ({error!r})") from error
 
 
-def _check_shapes(path: Path, saved: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+def _check_shapes(path: object, saved: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     for key in sorted({*saved, *expected}):
         there, here = (f"shape {tuple(x[key].shape)}" if key in x else "nothing" for x in (saved, expected))
         if there != here:

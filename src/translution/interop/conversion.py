@@ -1,6 +1,7 @@
 """Gives a pretrained transformer a relative branch: α's, or the depthwise layer's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from numbers import Integral
@@ -40,9 +41,10 @@ def convert(
 
     Args:
         pretrained: a Hugging Face GPT-2, Llama, Mistral, Qwen2, Qwen3, Gemma, BERT, RoBERTa, DistilBERT, Whisper, ViT,
-            DINOv2, CLIP or SigLIP with any head, or timm's `VisionTransformer`. It may be wrapped by PEFT.
-        mixer: "alpha" (the default) or "depthwise", with any options as in "alpha:rank=8,radius=16"; or one for each
-            of `layers`. Options left out are chosen to suit the host.
+            DINOv2, CLIP or SigLIP with any head, or timm's `VisionTransformer`. It may be wrapped by PEFT. Of a
+            multimodal model such as Gemma 3 or LLaVA, the language model is converted.
+        mixer: "depthwise" or "alpha", with any options as in "alpha:rank=8,radius=16"; or one for each of `layers`.
+            The default is "depthwise" for text and sound, and "alpha" for images. Options left out suit the host.
         layers: the indices of the blocks to convert, or all. Negative ones count back. A later call may add others.
         freeze: leave only the branches trainable.
 
@@ -58,7 +60,7 @@ def convert(
     checks.flag("freeze", freeze)
     host = find_host(pretrained, to_change=True)
     indices = _indices(layers, len(host.attentions))
-    specs = parse_mixers("alpha" if mixer is None else mixer)
+    specs = parse_mixers(("alpha" if host.patches else "depthwise") if mixer is None else mixer)
     if len(specs) == 1 and (mixer is None or (isinstance(mixer, str) and "*" not in mixer)):
         specs *= len(indices)
     if len(specs) != len(indices):
@@ -93,6 +95,13 @@ def find_host(model: Any, *, to_change: bool = False) -> Host:
         if library in origins and (host := import_module(f"translution.interop.{module}").describe(model)):
             return replace(host, wrapper=wrapper)
     raise TypeError(f"{type(model).__name__} is not a supported host; expected one of {SUPPORTED}")
+
+
+def hosts_in(model: nn.Module) -> Iterator[Host]:
+    """The supported models that `model` is or holds, from the outside in."""
+    for part in model.modules():
+        with suppress(TypeError):
+            yield find_host(part)
 
 
 def _indices(layers: Iterable[int] | None, depth: int) -> list[int]:
@@ -158,7 +167,7 @@ def allocate(host: Host, branches: Mapping[int, AnyBranch]) -> None:
 
 def attach(host: Host, branches: Mapping[int, AnyBranch]) -> None:
     link = next((layer.link for layer in host.attentions if isinstance(layer, Converted)), None)
-    import_module("translution.interop.folders").keep_branches(host, first=link is None)
+    import_module("translution.interop.folders.saving").keep_branches(host, first=link is None)
     if link is None:
         link = Link(host.model)
         host.prepare()

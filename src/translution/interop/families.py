@@ -52,8 +52,9 @@ _FAMILIES = {
 
 
 def _find(model: Any) -> tuple[Any, type] | None:
-    """The base model or, in CLIP, SigLIP and Whisper, its tower; and the class by which that is known."""
+    """The base model or, in CLIP, SigLIP, Whisper and multimodal models, its tower; and the class that it is."""
     base = model.base_model
+    base = getattr(getattr(base, "language_model", None), "base_model", base)
     origins = {kind.__module__ for kind in type(base).__mro__ if kind.__module__.startswith("transformers.models.")}
     for part in (base, getattr(base, "vision_model", None), getattr(base, "encoder", None)):
         for kind in type(part).__mro__:

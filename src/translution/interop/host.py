@@ -1,12 +1,16 @@
 """What conversion needs to know of a model from another library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from translution.interop.branch import AnyBranch
+
+_BASE = "__base__"  # among PEFT's `adapter_names`, the host alone
 
 
 class Link:
@@ -30,7 +34,23 @@ class Link:
             tuners = (part for part in self.model.modules() if hasattr(type(part), "enable_adapters"))
             self._peft_config = config
             self._tuner = next((part for part in tuners if hasattr(part, "_disable_adapters")), None)
-        return getattr(self._tuner, "_disable_adapters", False) or getattr(self.wrapper, "_adapters_disabled", False)
+        if getattr(self._tuner, "_disable_adapters", False) or getattr(self.wrapper, "_adapters_disabled", False):
+            return True
+        return set(self._adapter_names()) == {_BASE}
+
+    def admit(self, x: Tensor) -> Tensor:
+        """A branch's input: zero, so that it adds nothing, in the rows of a batch that asked for the bare host."""
+        if _BASE not in (names := self._adapter_names()):
+            return x
+        rows = [names[row * len(names) // len(x)] != _BASE for row in range(len(x))]  # an encoder has no beams
+        return x.where(torch.tensor(rows, device=x.device)[:, None, None], 0)
+
+    def _adapter_names(self) -> Sequence[str]:
+        """For one call, PEFT hands `adapter_names` to its own layers through hooks."""
+        for hook in () if self._tuner is None else self._tuner._forward_pre_hooks.values():
+            if isinstance(hook, partial) and "adapter_names" in hook.keywords:
+                return hook.keywords["adapter_names"]
+        return ()
 
 
 class Converted(nn.Module):

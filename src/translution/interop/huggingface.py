@@ -50,7 +50,7 @@ class _Layer(Converted):
         x, grid = keywords["hidden_states"], keywords.pop(_GRID, None)
         if self.link.is_off():
             return self.plain.forward(self, **keywords)
-        grid, store = self.grid_of(x, grid), own_cache(keywords.pop("cache", None))
+        x, grid, store = self.link.admit(x), self.grid_of(x, grid), own_cache(keywords.pop("cache", None))
         causal = self.is_causal if keywords.get("is_causal") is None else keywords["is_causal"]
         if self.translution.geometry.causal and not causal and not torch.compiler.is_compiling():
             warnings.warn(

@@ -1,11 +1,14 @@
 """Any mixer as timm's `attn_layer`, for training from scratch. It needs only timm's calling convention."""
 
 import copyreg
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from translution import checks
 from translution.geometry import as_grid
@@ -87,7 +90,8 @@ def timm_attention(mixer: str, grid: Grid, *, class_token: bool = True) -> type[
     in timm. Every image must have the grid given. `attn_mask` must be boolean and the same for all heads.
 
     Raises:
-        ValueError: for `qk_norm`, `scale_attn_norm`, `proj_bias=False`, registers, patch dropout or `is_causal`.
+        ValueError: for `qk_norm`, `scale_attn_norm`, `proj_bias=False`, registers, patch dropout, `is_causal`, or an
+            image of another grid.
 
     Example:
         import timm
@@ -108,4 +112,20 @@ def _layer_class(*options: Any) -> Any:
     return _Configured("TimmMixer", (TimmMixer,), {"options": options})
 
 
+def _watch_images(model: Any, _: str, blocks: Any) -> None:
+    """timm tells a layer only how many tokens there are, so the model that takes these blocks checks their shape."""
+    if isinstance(blocks, nn.Sequential) and hasattr(getattr(model, "patch_embed", None), "dynamic_feat_size"):
+        for grid in {part.options[1] for part in blocks.modules() if isinstance(part, TimmMixer)}:
+            model.patch_embed.register_forward_pre_hook(partial(_check_grid, grid))
+
+
+def _check_grid(grid: tuple[int, ...], patch_embed: Any, inputs: tuple[Tensor, ...]) -> None:
+    found = patch_embed.dynamic_feat_size(inputs[0].shape[-2:])
+    if len(grid) == 2 and tuple(found) != grid and math.prod(found) == math.prod(grid):
+        raise ValueError(
+            f"this image has {found[0]} × {found[1]} patches, but timm_attention was told of {grid[0]} × {grid[1]}"
+        )
+
+
+register_module_module_registration_hook(_watch_images)
 copyreg.pickle(_Configured, lambda kind: (_layer_class, kind.options))

@@ -16,17 +16,17 @@ class ConvertedTimmAttention(Converted, Attention):
     def forward(self: Any, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
         if self.link.is_off():
             return Attention.forward(self, x, attn_mask, is_causal)
-        branch, grid = self.translution, self.grid_of(x)
+        branch, grid, own = self.translution, self.grid_of(x), self.link.admit(x)
         if is_causal and attn_mask is not None:
             raise ValueError("got both attn_mask and is_causal=True; give one mask that is also causal")
         if isinstance(branch, DepthwiseBranch):
             sees = (
                 masks.in_order if is_causal else None if attn_mask is None else partial(masks.by_pairs, attn_mask, None)
             )
-            return Attention.forward(self, x, attn_mask, is_causal) + branch(*branch.project(x), grid=grid, sees=sees)
+            return Attention.forward(self, x, attn_mask, is_causal) + branch(*branch.project(own), grid=grid, sees=sees)
         q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4)
         mixed, _ = branch(
-            x,
+            own,
             self.q_norm(q),
             self.k_norm(k),
             v,

@@ -148,9 +148,10 @@ def load(
     dtype: torch.dtype | None = None,
     backend: str = "auto",
 ) -> Any:
-    """Opens a folder written by `save`, a training run or a converted model's `save_pretrained`, in evaluation mode.
+    """Opens a folder written by `save`, a training run or `save_pretrained`, in evaluation mode.
 
     A run gives its best weights, and its subfolder `last` the last. `predict` also applies the run's preprocessing.
+    A converted model comes back as it was saved. An exported one comes back as our own, with any LoRA merged.
     `dtype` defaults to that of the saved weights, and `device` to torch's default device.
 
     Raises:
@@ -163,8 +164,8 @@ def load(
         model = load("saved", dtype=torch.bfloat16)
     """
     folder = Path(folder).expanduser()
-    if (folder / "translution.safetensors").is_file():
-        return import_module("translution.interop.folders").load_folder(folder, device, dtype, backend)
+    if is_of_transformers(folder):
+        return import_module("translution.hf.folders").load_folder(folder, device, dtype, backend)
     config = load_config(folder)
     device = torch.get_default_device() if device is None else torch.device(device)
     source = f"{folder / WEIGHTS} does not match {CONFIG}"
@@ -189,6 +190,8 @@ def load(
 def load_config(folder: str | os.PathLike[str]) -> ModelConfig:
     """The config of the model saved in `folder`, without reading its weights."""
     folder = Path(folder).expanduser()
+    if is_of_transformers(folder):
+        return import_module("translution.hf.folders").load_config(folder)
     if folder.is_file():
         raise NotADirectoryError(
             f"{folder} is a file; expected the folder that holds {CONFIG} and {WEIGHTS} "
@@ -208,6 +211,16 @@ def load_config(folder: str | os.PathLike[str]) -> ModelConfig:
         return build_empty(config_from_dict(values)).config  # building has the mixers check their options
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def is_of_transformers(folder: Path) -> bool:
+    """Whether `save_pretrained` wrote the folder: for a converted or an exported model, or for PEFT's adapters."""
+    with suppress(OSError, ValueError, TypeError, RecursionError), (folder / CONFIG).open("rb") as file:
+        keys = {*json.loads(file.read(MAX_CONFIG_BYTES))}
+        if "format" in keys or keys & {"translution", "translution_branches"}:
+            return "format" not in keys
+    named = [path for path in folder.glob("*/adapter_config.json") if (folder / "README.md").is_file()]
+    return any(path.is_file() for path in (folder / "translution.safetensors", folder / "adapter_config.json", *named))
 
 
 @contextmanager

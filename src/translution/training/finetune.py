@@ -1,6 +1,7 @@
 """Starting a run from a saved model's weights."""
 
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from translution.models.build import build_empty
 from translution.models.config import ModelConfig
 from translution.models.names import MODELS, family_of
 from translution.models.resize import resize
-from translution.models.storage import load, load_config
+from translution.models.storage import is_of_transformers, load, load_config
 from translution.runs.data import DATA, load_fitted, load_kind
 from translution.training.options import Architecture
 from translution.training.parallel import fill, unshard
@@ -27,6 +28,8 @@ _FIXED = {"channels": "--channels", "vocab": "--tokenizer"} | {
 def starting_point(init: str) -> tuple[dict[str, Any], Fitted | None]:
     """The saved model's config by name, and what it remembers of its data if it is a run."""
     config, folder = load_config(init), Path(init).expanduser()
+    if is_of_transformers(folder):
+        folder = import_module("translution.hf.folders").run_folder(folder)
     known = vars(config) | {"family": config.family, "fixed_size": not _can_grow(config)}
     return known, load_fitted(folder) if (folder / DATA).exists() else None
 

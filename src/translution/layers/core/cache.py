@@ -60,6 +60,11 @@ class Cache:
         self.start = self.start if keep is None else max(self.start, self.seen - keep)
         return buffers, first
 
+    def select(self, rows: Tensor) -> None:
+        """Makes these rows of the batch the new batch, as beam search needs."""
+        self._buffers = [x.index_select(0, rows) for x in self._buffers]
+        self._recent = {name: x.index_select(0, rows) for name, x in self._recent.items()}
+
     def _view(self, start: int, stop: int) -> list[Tensor]:
         return [x.narrow(-2, start - self._origin, stop - start) for x in self._buffers]
 

@@ -1,0 +1,1 @@
+"""A converted model in the folders that transformers and PEFT write."""
