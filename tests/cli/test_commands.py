@@ -59,7 +59,7 @@ def test_idx_files_train_on_a_static_canvas_and_are_scored_on_a_dynamic_one(cli,
 
 def test_evaluate_gives_perplexity_with_its_unit(cli, home):
     result = json.loads(cli("evaluate", home / "writer", home / "corpus.txt", "--json").out)
-    assert result.keys() == {"examples", "loss", "perplexity", "unit", "tokens"}
+    assert result.keys() == {"examples", "loss", "perplexity", "bits_per_byte", "unit", "tokens"}
     assert re.search(r"perplexity 1\.\d+ per byte", cli("evaluate", home / "writer", home / "corpus.txt").out)
 
 
@@ -155,7 +155,7 @@ def test_a_signal_says_how_to_carry_on(number, cli, home, tmp_path, monkeypatch)
         ("train nowhere --out new", 1, "nowhere"),
         ("train photos --out corpus.txt", 1, "corpus.txt is a file"),
         ("train photos --out classifier", 1, "classifier already holds a run"),
-        ("train photos --out classifier --resume", 1, "--dim was 16, now unset"),
+        ("train photos --out classifier --resume --dim 8", 1, "--dim was 16, now 8"),
         ("train photos --out new --mixer alhpa", 1, "alhpa"),
         ("train photos --out new --model gpt-a", 1, "photos"),
         ("train photos --out new --init writer", 1, "photos"),

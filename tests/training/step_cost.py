@@ -40,7 +40,7 @@ def main(path):
         ends.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as out, patch.object(Progress, "trained", report_and_step):
-        train(data, out, steps=STEPS, batch_size=64, eval_examples=64, device="cpu")
+        train(data, out, model="vit-a", steps=STEPS, batch_size=64, eval_examples=64, device="cpu")
     bare = statistics.median(end - start for start, end in zip(starts[WARM:], ends[WARM:], strict=True))
     full = statistics.median(start - end for start, end in zip(starts[WARM:], ends[WARM - 1 : -1], strict=True))
     threads = torch.get_num_threads()

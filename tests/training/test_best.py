@@ -19,10 +19,10 @@ ACCURACY = [0.3, 0.5, 0.4, 0.7, 0.7, 0.6, 0.5, 0.9, 0.1, 0.1, 0.1, 0.1]
 @pytest.fixture
 def scripted(monkeypatch):
     """Validation gives the accuracies above, by step, beside the true loss."""
-    validate, score = loop._Training._validate, loop._score
+    validate, score = loop._Training._validate, loop.validate
 
     def at_step(self):
-        monkeypatch.setattr(loop, "_score", lambda *args: score(*args) | {"accuracy": ACCURACY[self.at.step - 1]})
+        monkeypatch.setattr(loop, "validate", lambda *args: score(*args) | {"accuracy": ACCURACY[self.at.step - 1]})
         return validate(self)
 
     monkeypatch.setattr(loop._Training, "_validate", at_step)

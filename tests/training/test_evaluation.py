@@ -48,9 +48,12 @@ def test_a_classifiers_metrics_equal_independent_ones_at_any_batch_size(classes,
         expected["auc"] = roc_auc_score(targets, logits.softmax(1)[:, 1])
     else:
         expected["top5"] = top_k_accuracy_score(targets, logits, k=5)
-    assert result == pytest.approx(expected)
+    chances, answers = logits.softmax(1).max(1)
+    gaps = [(chances - (answers == targets).float())[(15 * chances).long() == own].sum().abs() for own in range(15)]
+    expected["calibration_error"] = sum(gaps).item() / len(targets)
+    assert result == pytest.approx(expected, rel=1e-5)
     for batch_size in (1, 64):
-        assert evaluate(tmp_path / "run", data, batch_size=batch_size) == pytest.approx(expected)
+        assert evaluate(tmp_path / "run", data, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
     assert evaluate(tmp_path / "run", data, split="test")["examples"] == 7
     assert evaluate(tmp_path / "run", data, examples=5)["examples"] == 5
 

@@ -15,7 +15,8 @@ from translution.runs.folder import read_log, read_run
 from translution.training import loop
 from translution.training.loop import train
 from translution.training.options import Recipe
-from translution.training.step import compute_gradient, rate
+from translution.training.planning.schedule import rate
+from translution.training.step import compute_gradient
 from translution.training.world import World
 
 CPU = World(torch.device("cpu"))
@@ -52,11 +53,16 @@ def test_the_loop_equals_a_plain_pytorch_one(arrays, tmp_path):
 
 
 def test_the_rate_rises_in_a_line_and_falls_as_a_cosine():
-    rates = [rate(step, 100, Recipe(lr=2.0, warmup=0.1)) for step in range(100)]
+    rates = [rate(step, 100, Recipe(lr=2.0, warmup=0.1, schedule="cosine", decay=1)) for step in range(100)]
     assert rates[:10] == pytest.approx([0.2 * (step + 1) for step in range(10)])
     assert (rates[10], rates[55]) == pytest.approx((2.0, 1.0))
     assert 0 < rates[-1] < 1e-3
-    assert [rate(0, 1, Recipe(lr=2.0, warmup=warmup)) for warmup in (0, 1)] == [2.0, 2.0]
+    assert [rate(0, 1, Recipe(lr=2.0, warmup=warmup, decay=1)) for warmup in (0, 1)] == [2.0, 2.0]
+
+
+def test_the_rate_may_stay_flat_and_then_fall_in_a_line():
+    recipe = Recipe(lr=2.0, warmup=0.2, schedule="linear", decay=0.4)
+    assert [rate(step, 10, recipe) for step in range(10)] == [1, 2, 2, 2, 2, 2, 2, 1.5, 1, 0.5]
 
 
 @pytest.mark.parametrize("pieces", [2, 3, 4])
@@ -150,7 +156,7 @@ def test_the_seed_decides_the_run(arrays, tmp_path):
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(arrays, tmp_path, monkeypatch):
     # The fourth update leaves weights that are finite, yet overflow in the next pass. They must not be saved.
-    monkeypatch.setattr(loop, "rate", lambda step, steps, recipe: 1e30 if step == 3 else 1e-3)
+    monkeypatch.setattr(loop, "rate", lambda step, *_: 1e30 if step == 3 else 1e-3)
     with pytest.raises(FloatingPointError, match=r"loss became nan after step 4; .* checkpoint of step 3"):
         train(arrays, tmp_path, **tiny.IMAGES, checkpoint_every=1)
     assert load(tmp_path)(torch.randn(2, 1, 8, 8)).isfinite().all()

@@ -27,8 +27,8 @@ def stepped(model, make, steps=3):
     return {name: weight.detach() - model.get_parameter(name).float() for name, weight in twin.named_parameters()}
 
 
-def ours(optimizer, **options):
-    return lambda model: make_optimizer(model, Recipe(optimizer=optimizer, lr=0.01, **options), CPU)
+def ours(optimizer, weight_decay=0.05):
+    return lambda model: make_optimizer(model, Recipe(optimizer=optimizer, lr=0.01, weight_decay=weight_decay), CPU)
 
 
 def test_matrices_move_as_under_pytorchs_muon_and_the_rest_as_under_adamw():

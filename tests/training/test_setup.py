@@ -124,7 +124,7 @@ def test_training_that_cannot_fit_is_refused_before_allocation(arrays, tmp_path,
     for module in ("translution.models.memory", "translution.training.memory"):
         monkeypatch.setattr(f"{module}.free_memory", lambda device: 4 * 10**9)
     with pytest.raises(MemoryError, match=r"needs 7\.8 GB to train with AdamW.*mixer 'alpha'"):
-        train(arrays, tmp_path / "run", mixer="translution", image_size=224, patch_size=16, device="cpu")
+        train(arrays, tmp_path / "run", model="vit-a", mixer="translution", image_size=224, patch_size=16, device="cpu")
     with pytest.raises(MemoryError, match=r"100,000 examples at once.*--accumulate"):
         train(arrays, tmp_path / "run", batch_size=100_000, device="cpu")
     assert not (tmp_path / "run").exists()

@@ -16,8 +16,8 @@ from translution.runs.folder import read_log
 from translution.training import loop
 
 MODEL = {"dim": 8, "depth": 2, "heads": 2, "mixer": "alpha:rank=2"}
-IMAGES = {**MODEL, "patch_size": 4, "batch_size": 6, "steps": 6, "quiet": True, "device": "cpu"}
-TEXT = {**MODEL, "context": 8, "batch_size": 4, "steps": 6, "quiet": True, "device": "cpu"}
+IMAGES = {**MODEL, "model": "vit-a", "patch_size": 4, "batch_size": 6, "steps": 6, "quiet": True, "device": "cpu"}
+TEXT = {**MODEL, "model": "gpt-a", "context": 8, "batch_size": 4, "steps": 6, "quiet": True, "device": "cpu"}
 WORDS = "ugh", "wow"
 # Everything that draws random numbers.
 NOISY = {**IMAGES, "dropout": 0.2, "crop": True, "flip": True, "mixup": 0.8, "cutmix": 1.0, "checkpoint_every": 2}

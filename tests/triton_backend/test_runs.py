@@ -66,7 +66,15 @@ def test_an_interrupted_run_resumes(tmp_path):
 def test_the_command_line(tmp_path, cli):
     pytest.importorskip("tyro")
     text, images = tiny.write_text(tmp_path / "a.txt"), tiny.write_folders(tmp_path / "photos")
-    cli("train", text, "--out", tmp_path / "gpt", *tiny.flags(SMALL | {"mixer": "depthwise", "context": 16}))
+    cli(
+        "train",
+        text,
+        "--out",
+        tmp_path / "gpt",
+        "--model",
+        "gpt-a",
+        *tiny.flags(SMALL | {"mixer": "depthwise", "context": 16}),
+    )
     assert "dé abc" in cli("generate", tmp_path / "gpt", "--prompt", "abc", "--temperature", 0.1).out
     cli("train", images, "--out", tmp_path / "vit", *tiny.flags(SMALL | {"mixer": "depthwise", "patch_size": 4}))
     assert json.loads(cli("predict", tmp_path / "vit", images / "bee" / "1.png", "--json").out)["class"] == "bee"

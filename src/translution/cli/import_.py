@@ -156,5 +156,5 @@ def _describe_text(config: Any, options: Options) -> tuple[Any, str]:
     if tokenizer.vocab != config.vocab:
         raise ValueError(f"the tokenizer {name} has {tokenizer.vocab:,} ids, but the checkpoint has {config.vocab:,}")
     return Text(
-        tokenizer=tokenizer, context=config.context, documents=False
+        tokenizer=tokenizer, context=config.context, documents="joined"
     ), f"context {config.context}, tokenizer {name}"

@@ -1,6 +1,7 @@
 """`translution train`."""
 
 import shlex
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,17 +25,18 @@ class Options(TrainOptions):
 
 
 def parse(args: Sequence[str]) -> Options:
-    """Reads the flags twice: to learn the preset, and then over the defaults that it brings."""
+    """Reads the flags twice: to learn the preset and any run to resume, and then over the defaults they bring."""
     given = parsing.parse(Options, "train", args, sizes=True)
-    defaults = inherited(given)
+    defaults = inherited(given, given.out)
     return parsing.parse(Options, "train", args, default=given.updated(**defaults), sizes=True) if defaults else given
 
 
 def run(options: Options) -> None:
+    began = time.monotonic()  # importing PyTorch counts towards --time
     from translution.tasks.metrics import describe
     from translution.training.loop import fit
     from translution.training.world import is_first
 
-    metrics = fit(options.data, options.out, options)
+    metrics = fit(options.data, options.out, options, began)
     if is_first():
         print(f"validation {describe(metrics)}; the run is in {printable(shlex.quote(options.out))}")

@@ -7,11 +7,10 @@ import torch
 
 from translution.bench import measure
 from translution.models.build import build_empty
-from translution.training.loop import micro_batch_size
 from translution.training.memory import check_fits
 from translution.training.optimizers import make_optimizer
 from translution.training.parallel import materialise
-from translution.training.setup import RunSetup, make_setup
+from translution.training.setup import RunSetup, make_setup, micro_batch_size
 from translution.training.step import compute_gradient, update
 from translution.training.world import World
 
@@ -77,7 +76,7 @@ def _trainer(setup: RunSetup, world: World) -> measure.Step:
             precision=recipe.precision,
             kind=setup.data.kind,
         )
-        update(model, optimizer, lr=0.0, norm=norm, clip=recipe.clip)
+        update(model, optimizer, lr=0.0, norm=norm, clip=recipe.clip or 0)
 
     step()
     return step

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self, get_args
 
 from translution.checks import flag, integer, one_of
 from translution.training.options import Recipe, TrainOptions
+from translution.training.planning.rules import with_recipe
 
 MAX_SEEDS = 1000
 
@@ -53,7 +54,8 @@ class CompareOptions(TrainOptions):
     design: Design = field(default_factory=Design)
 
     def training(self) -> TrainOptions:
-        return TrainOptions(**{option.name: getattr(self, option.name) for option in fields(TrainOptions)})
+        """With no --model they are the paper's, so that the mixers alone differ."""
+        return with_recipe(TrainOptions(**{option.name: getattr(self, option.name) for option in fields(TrainOptions)}))
 
     def overridden(self, values: dict[str, Any]) -> Self:
         """`updated`, where one way to give the length, or the rate, replaces the other."""

@@ -6,15 +6,9 @@ from pathlib import Path
 from translution.checks import some
 from translution.formats import Format
 from translution.formats import Record as Record
+from translution.runs.migration import migrate_comparison
 
-
-def _migrated(record: Record, version: int) -> Record:
-    from translution.runs.migration import migrate_comparison  # which imports torch
-
-    return migrate_comparison(record, version)
-
-
-FORMAT = Format("translution-comparison", 2, {"entries": list[dict]}, _migrated)
+FORMAT = Format("translution-comparison", 2, {"entries": list[dict]}, migrate_comparison)
 RESULTS = "results.json"
 
 

@@ -25,8 +25,9 @@ from translution.layers.registry import POINT_MIXERS, describe_mixers, for_point
 from translution.layers.spec import MixerSpec, parse_mixers
 from translution.runs import folder
 from translution.runs.data import DATA, load_fitted
-from translution.runs.migration import as_released
+from translution.runs.positional import as_released
 from translution.training.options import TrainOptions
+from translution.training.planning.rules import vocabulary
 from translution.training.setup import RunSetup, make_setup, open_for, precision_of
 from translution.training.world import World, choose_device
 
@@ -84,6 +85,8 @@ class _Comparison:
         metric = one_of(f"--metric for {task.name}", recipe.metric or task.metric_names[0], task.metric_names)
         if any(entry.options.recipe.patience for entry in self.chosen):
             raise ValueError("--patience would give the mixers unequal steps, so compare does not take it")
+        if any(entry.options.recipe.time for entry in self.chosen):
+            raise ValueError("compare does not take --time; give the first mixer's --steps, and --match time")
         self.results: Record = {
             "title": read_study(options.design.study)["title"] if options.design.study else "",
             "data": os.fspath(source),
@@ -161,7 +164,8 @@ class _Comparison:
         if key not in self._opened:
             init = options.architecture.init
             training = options.training().updated(init=init and starting_run(init))
-            self._opened[key] = open_for(self.source, training, self._begun(training))
+            learned = vocabulary(training) if options.architecture.model else 0
+            self._opened[key] = open_for(self.source, training, self._begun(training), learned=learned)
             for note in self._opened[key].notes if len(self._opened) == 1 else ():
                 self._say(note)
         return self._opened[key]

@@ -17,9 +17,9 @@ from translution.models.storage import load
 from translution.report.curves import averaged, series
 from translution.runs.folder import LAST, read_log, read_run
 from translution.tasks.metrics import badness, brief
-from translution.training.loop import fit, micro_batch_size
+from translution.training.loop import fit
 from translution.training.scoring import score
-from translution.training.setup import RunSetup
+from translution.training.setup import RunSetup, micro_batch_size
 from translution.training.world import World
 
 RUNS = "runs"

@@ -33,6 +33,11 @@ class Split(ABC):
         """The training examples that make one pass."""
         return len(self)
 
+    @property
+    def trainable(self) -> int:
+        """How much there is to learn from: examples, or tokens of running text."""
+        return len(self)
+
     @abstractmethod
     def size(self) -> str: ...
 
@@ -143,6 +148,11 @@ class Kind(ABC):
     @property
     def second_order(self) -> bool:
         """Whether the outputs hold a gradient, so that training takes second derivatives."""
+        return False
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether training fits the probabilities to the validation split."""
         return False
 
     def check_training(self, split: Any, augment: Augment) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from translution.checks import one_of
 
 Canvas = Literal["static", "dynamic"]
+Documents = Literal["apart", "joined"]
 
 MAX_EXAMPLE_VALUES = 2**28  # a 512³ volume is half of this
 MAX_CONTEXT = 2**24
@@ -114,11 +115,15 @@ class DataOptions(TableOptions):
     axes: int | None = None
     """How many of a cloud's first channels are the position. Default: up to 3."""
     context: int | None = None
-    """Tokens that the model reads at once. Default: 160 for running text; for labelled texts what the longest needs,
-    up to 2,048."""
+    """Tokens that the model reads at once. Default: for running text by the model's size, or 160 for the paper's; for
+    labelled texts what the longest needs, up to 2,048."""
     tokenizer: str | None = None
     """'bpe:N' to learn one of N tokens from the training split, 'bytes', a Hugging Face name, a tokenizer.json, or
-    'ids:N' for .bin files of N ids. Default: bytes for text, GPT-2's for .bin files."""
+    'ids:N' for .bin files of N ids. Default: a BPE that suits the text, or bytes for the paper's models; GPT-2's for
+    .bin files."""
+    documents: Documents | None = None
+    """Whether a language model reads each file, or each text between <|endoftext|> marks, apart from those before it.
+    Default: apart, where its mixers can."""
     val_fraction: float = 0.1
     """The part of the training data held out when there is no validation split."""
     split_seed: int = 0
@@ -147,6 +152,8 @@ class DataOptions(TableOptions):
             raise ValueError(f"cutoff must be a positive, finite number, got {self.cutoff}")
         if self.symmetry is not None:
             one_of("symmetry", self.symmetry, ("rotation", "translation"))
+        if self.documents is not None:
+            one_of("documents", self.documents, ("apart", "joined"))
         if self.axes not in (None, 1, 2, 3):
             raise ValueError(f"axes must be 1, 2 or 3, got {self.axes}")
         if self.context is not None and not 1 <= self.context <= MAX_CONTEXT:

@@ -43,6 +43,12 @@ class Data(Fitted):
             return next(iter(self.splits.values()))
         raise ValueError(f"{self.path} has no split {name or key!r}; it has {', '.join(self.splits)}")
 
+    def adjusted(self, options: DataOptions) -> "Data":
+        """The same splits, at the size that `options` ask for."""
+        if (kind := self.kind.adjusted(options)) == self.kind:
+            return self
+        return replace(self, kind=kind, splits={name: own.prepared(kind, []) for name, own in self.splits.items()})
+
     @property
     def fingerprint(self) -> dict[str, str]:
         """Each split's size and a hash of its contents, which moving or copying the files does not change."""

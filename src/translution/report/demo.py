@@ -20,7 +20,16 @@ from translution.runs.opening import open_run
 from translution.training.loop import train
 
 HELD_OUT = 0.2
-RECIPE = {"dim": 96, "depth": 3, "heads": 3, "patch_size": 12, "batch_size": 64, "lr": 2e-3, "seed": 0}
+RECIPE = {
+    "model": "vit-a",
+    "dim": 96,
+    "depth": 3,
+    "heads": 3,
+    "patch_size": 12,
+    "batch_size": 64,
+    "lr": 2e-3,
+    "seed": 0,
+}
 PLACES = 9  # on each axis of the accuracy map: 7 pixels apart, so that they meet the patches at many phases
 
 

@@ -98,13 +98,19 @@ def read_run(folder: str | os.PathLike[str]) -> dict[str, Any]:
     return FORMAT.read(path)
 
 
+def read_latest(folder: Path) -> Record | None:
+    """The run.json of any run in `folder`, also while that is halfway through replacing another."""
+    return next((read_run(folder / own) for own in (_SAVED, _MOVING, "") if (folder / own / RUN).is_file()), None)
+
+
 def check_same(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
     """Raises, naming each difference, unless the run in `folder` has the options, data and model in `now`."""
     for part in ("options", "data", "model"):
         if changes := differences(part, saved, now):
             raise ValueError(
                 f"cannot resume {folder} with changed {part}: {changes}. "
-                f"Repeat the first command, or carry the weights into a new run with --init {folder}"
+                f"Repeat the first command; once it has finished, a larger --time or --steps trains on. Or carry the "
+                f"weights into a new run with --init {folder}"
             )
 
 

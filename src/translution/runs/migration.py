@@ -1,10 +1,6 @@
 """Stored runs of earlier releases, brought up to date once, as they are loaded. No reader of data knows a version."""
 
-from dataclasses import replace
-
-from translution.data.pipeline import Fitted
 from translution.formats import Record
-from translution.runs.positional import PositionalCut
 
 _TASK_FIELDS = ("classes", "label_separator", "target_names", "target_mean", "target_std", "with_forces")
 _FROM_INIT = ("context", "tokenizer", "image_size", "channels", "cutoff", "symmetry", "axes")
@@ -15,12 +11,12 @@ def migrate_data(record: Record, version: int) -> Record:
     record["cut"] |= {"release": version}
     kind, name = record["kind"], record.pop("task", "classification")
     if kind in ("text", "masked"):
-        return record | {"in_pieces": version == 1, "documents": False}
+        return record | {"in_pieces": version == 1, "documents": "joined"}
     task = {key: record.pop(key) for key in _TASK_FIELDS if key in record}
     record["task"] = task | {"name": "atomistic" if "with_forces" in task else name}
     record["table"] = record.get("table", {}) | {"decimal": "point", "bare_titles": True}
     if kind == "labelled":
-        return record | {"plain_spaces": False}
+        return record | {"plain_spaces": False, "calibrated": False}
     if kind == "points":
         atoms = bool(record["elements"])
         unused = ("mean", "std", "layout") if atoms else ("elements", "references", "keys", "forces")
@@ -37,6 +33,7 @@ def migrate_data(record: Record, version: int) -> Record:
 def migrate_run(record: Record, version: int) -> Record:
     """run.json, from version 1, which held as given the defaults that have changed since, and those of --init."""
     options, unset = record["options"], {"context": 160, "center_crop": 1.0, "stem": "patch"}
+    unset["documents"] = "joined"
     if options.get("init"):
         unset |= {name: options.get(name) for name in _FROM_INIT}
     return {key: value for key, value in record.items() if key != "data_version"} | {"unset": unset}
@@ -47,11 +44,3 @@ def migrate_comparison(record: Record, version: int) -> Record:
     entries = [migrate_run(entry, version) for entry in record["entries"]]
     release = record.pop("data_version", 1)
     return record | {"entries": entries, "release": release}
-
-
-def as_released(fitted: Fitted, release: int, context: int | None) -> Fitted:
-    """A new fit under the defaults and the cut of an earlier release, for its comparison that holds no such run."""
-    kind, old = fitted.kind, {"stem": "patch", "plain_spaces": False, "in_pieces": release == 1, "documents": False}
-    old |= {"context": context or 160, "center_crop": getattr(kind, "center_crop", None) or 1.0}
-    kind = replace(kind, **{name: value for name, value in old.items() if hasattr(kind, name)})
-    return Fitted(kind, PositionalCut(fitted.cut.fraction, fitted.cut.seed, release=release, kind=kind))

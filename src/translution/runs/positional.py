@@ -20,6 +20,7 @@ from translution.data.cut import Cut, divided
 from translution.data.images.files import PictureFiles
 from translution.data.mapped import MappedArray
 from translution.data.naming import UNSPLIT, Naming
+from translution.data.pipeline import Fitted
 from translution.data.text.windows import TextSplit
 from translution.formats import Record
 
@@ -85,6 +86,15 @@ class PositionalCut(Cut):
         chosen = np.zeros(len(labels), bool)
         chosen[np.lexsort((random.permutation(len(labels)), labels))] = places < np.repeat(shares, counts)
         return divided(path, split, chosen, self.seed, notes)
+
+
+def as_released(fitted: Fitted, release: int, context: int | None) -> Fitted:
+    """A new fit under the defaults and the cut of an earlier release, for its comparison that holds no such run."""
+    kind, old = fitted.kind, {"stem": "patch", "plain_spaces": False, "in_pieces": release == 1}
+    old |= {"context": context or 160, "center_crop": getattr(kind, "center_crop", None) or 1.0}
+    old |= {"documents": "joined", "calibrated": False}
+    kind = replace(kind, **{name: value for name, value in old.items() if hasattr(kind, name)})
+    return Fitted(kind, PositionalCut(fitted.cut.fraction, fitted.cut.seed, release=release, kind=kind))
 
 
 class _ReleasedNaming(Naming):

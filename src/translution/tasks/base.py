@@ -12,6 +12,8 @@ from translution.tasks.labels import Labels
 
 IGNORED = -100  # the target that cross_entropy leaves out
 
+_EVIDENCE = 2.0  # nats, which a likelihood-ratio test at 5% asks of one parameter
+
 Metrics = dict[str, Any]
 
 
@@ -105,6 +107,22 @@ class LabelledTask(Task):
         except ValueError:
             return False
         return True
+
+    def temperature(self, outputs: Tensor, targets: Tensor) -> float:
+        """What to divide the outputs by, for the probabilities that suit these examples best (Guo et al., 2017).
+
+        As in Platt's scaling the targets are softened, so that a few right answers do not make a model certain. It is 1
+        unless the examples speak clearly for another.
+        """
+        outputs, count = outputs.double(), len(outputs)
+        wanted = (count * self.blendable(targets) + 2 * self.predictions(torch.zeros_like(outputs))) / (count + 2)
+        low, high = 1 / 8, 64.0
+        for _ in range(24):  # the loss is convex in the inverse
+            middle = (low * high) ** 0.5
+            too_sure = ((self.predictions(outputs / middle) - wanted) * outputs).sum() > 0
+            low, high = (middle, high) if too_sure else (low, middle)
+        gain = (self.loss(outputs, targets) - self.loss(outputs / high, targets)).item()
+        return high if gain > _EVIDENCE else 1.0
 
     def blendable(self, targets: Tensor) -> Tensor:
         """The targets as rows that MixUp can average."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from translution.tasks.base import LabelledTask, Metrics
 from translution.tasks.labels import Labels
-from translution.tasks.metrics import auc, per_class, shares
+from translution.tasks.metrics import auc, calibration_error, per_class, shares
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class Classification(LabelledTask):
 
     def observe(self, outputs: Tensor, targets: Tensor) -> Tensor:
         in_top5 = (outputs.topk(min(5, len(self.classes))).indices == targets[:, None]).any(1)
-        return torch.stack([outputs.argmax(1), in_top5, outputs[:, -1] - outputs[:, 0]], 1)
+        return torch.stack([outputs.argmax(1), in_top5, outputs[:, -1] - outputs[:, 0], outputs.softmax(1).amax(1)], 1)
 
     def metrics(self, observed: Tensor, targets: Tensor) -> Metrics:
-        count, (chosen, in_top5, margins) = len(self.classes), observed.T
+        count, (chosen, in_top5, margins, confidences) = len(self.classes), observed.T
         chosen = chosen.long()
         actual, guessed, right = (ids.bincount(minlength=count) for ids in (targets, chosen, chosen[chosen == targets]))
         metrics: Metrics = {"accuracy": int(right.sum()) / len(targets)}
@@ -67,6 +67,7 @@ class Classification(LabelledTask):
             metrics["auc"] = auc(margins, targets.bool())
         return metrics | {
             "balanced_accuracy": float((right.double() / actual).nanmean()),
+            "calibration_error": calibration_error(confidences, chosen == targets),
             "baseline": int(actual.max()) / len(targets),
             **per_class(self.classes, actual, guessed, right),
         }

@@ -13,6 +13,7 @@ from translution.display import markdown_table
 from translution.tasks.base import Metrics
 
 _LISTED = 30  # rows of a table by class
+_BINS = 15
 _BRIEF = 500  # keys
 _BY_CLASS = ("class", "examples", "recall", "precision", "f1")
 _BY_TARGET = ("target", "mae", "rmse", "r2", "baseline", "baseline_mae")
@@ -32,6 +33,7 @@ METRICS = {
     "top5": Metric("top-5", ".2%", True),
     "auc": Metric("AUC", ".4f", True),
     "balanced_accuracy": Metric("balanced accuracy", ".2%", True),
+    "calibration_error": Metric("calibration error", ".3f", False),
     "micro_f1": Metric("micro F1", ".4f", True),
     "macro_f1": Metric("macro F1", ".4f", True),
     "mae": Metric("MAE", ".4g", False),
@@ -93,6 +95,12 @@ def auc(scores: Tensor, positive: Tensor) -> float | None:
         return None
     beaten = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
     return int(beaten.sum()) / (2 * len(positives) * len(negatives))
+
+
+def calibration_error(confidences: Tensor, right: Tensor) -> float:
+    """The mean gap between the answers' probability and how often they are right, over bins of equal width."""
+    bins = (confidences.nan_to_num() * _BINS).long().clamp(max=_BINS - 1)
+    return float(bins.bincount(confidences.double() - right.double()).abs().sum()) / len(right)
 
 
 def per_class(classes: Sequence[str], actual: Tensor, guessed: Tensor, right: Tensor) -> Metrics:

@@ -116,6 +116,9 @@ class Regression(LabelledTask):
         mean, std = torch.tensor([self.target_mean, self.target_std], dtype=torch.float64)
         return outputs.double() * std + mean
 
+    def temperature(self, outputs: Tensor, targets: Tensor) -> float:
+        return 1.0
+
     def exported(self, outputs: Tensor) -> dict[str, Tensor]:
         """In float32, which every runtime has, unless that would lose what the model tells apart."""
         scales = zip(self.target_mean, self.target_std, strict=True)

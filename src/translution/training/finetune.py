@@ -43,7 +43,7 @@ def adapt_config(architecture: Architecture, kind: Any) -> tuple[ModelConfig, li
     for name, flag in _FIXED.items():
         if name in sizes and sizes[name] != getattr(old, name):
             raise ValueError(f"{init} has {name} {getattr(old, name)}, but the data has {sizes[name]}; check {flag}")
-    config = replace(old, dropout=architecture.dropout, **sizes)
+    config = replace(old, dropout=architecture.dropout or 0.0, **sizes)
     notes = [f"Starting from the weights in {init}."]
     if config.grid != old.grid:
         notes.append(f"Resizing them from {format_value(old.grid)} to {format_value(config.grid)} tokens.")

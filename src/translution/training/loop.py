@@ -5,8 +5,9 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,16 +27,19 @@ from translution.training.memory import check_fits
 from translution.training.optimizers import Optimizer, make_optimizer
 from translution.training.options import Execution, TrainOptions
 from translution.training.parallel import gather, materialise, replicate
+from translution.training.planning.budget import plan, plan_resumed
+from translution.training.planning.schedule import rate
+from translution.training.planning.stopwatch import Stopwatch
 from translution.training.presets import from_keywords
 from translution.training.progress import Progress, tensorboard_writer
 from translution.training.saving.best import keep_if_best, read_best, save_answering
 from translution.training.saving.checkpoint import Position, load_checkpoint, save_checkpoint
-from translution.training.saving.claim import as_begun, begun_with, claim, earlier_result, refuse_taken
-from translution.training.scoring import score
-from translution.training.setup import RunSetup, make_setup
+from translution.training.saving.claim import begun_with, claim, earlier_result, refuse_taken
+from translution.training.scoring import validate
+from translution.training.setup import RunSetup, micro_batch_size
 from translution.training.signals import Interrupted, StopRequest
 from translution.training.speed.process import memory_kept
-from translution.training.step import compute_gradient, rate, seed_dropout, update
+from translution.training.step import compute_gradient, seed_dropout, update
 from translution.training.summary import understood, which_weights
 from translution.training.world import World, join
 
@@ -45,7 +49,8 @@ def train(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], **op
 
     The run answers with the weights that validated best, and the metrics are theirs. `out/last` has the last weights.
 
-    The keywords are the flags of `translution train`. It reseeds PyTorch's global generator.
+    The keywords are the flags of `translution train`, and `time` may be a number of seconds. With no `time`, `steps` or
+    `epochs` it takes up to five minutes. It reseeds PyTorch's global generator.
 
     Raises:
         ValueError: for a bad option or file.
@@ -57,12 +62,14 @@ def train(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], **op
         Path("rhyme.txt").write_text("the rain in Spain stays mainly in the plain " * 200)
         metrics = train("rhyme.txt", "runs/rhyme", dim=16, depth=1, heads=2, context=16, steps=5, overwrite=True)
     """
-    return fit(data, out, from_keywords(**options))
+    return fit(data, out, from_keywords(out, **options))
 
 
-def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], options: TrainOptions) -> dict[str, Any]:
-    """`train`, for options that already hold their preset's values."""
-    out, execution = Path(out).expanduser(), options.execution
+def fit(
+    data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], options: TrainOptions, began: float | None = None
+) -> dict[str, Any]:
+    """`train`, for options that hold what they inherit. The time counts from `began`, by `time.monotonic`."""
+    out, execution, began = Path(out).expanduser(), options.execution, began or time.monotonic()
     if execution.tensorboard:
         tensorboard_writer()
     with join(execution.device) as world, ExitStack() as stack:
@@ -71,14 +78,19 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
                 with folder.locked(out):
                     folder.finish_replacing(out)
         refuse_taken(out, options)
-        setup = make_setup(data, as_begun(out, options), begun_with(out, execution))
+        stack.enter_context(memory_kept())
+        if execution.resume and (out / folder.RUN).exists():
+            setup = plan_resumed(data, options, begun_with(out), folder.read_run(out), world, began)
+        else:
+            setup = plan(data, options, world, began)
         options = setup.options
         model = build_empty(setup.config, backend=execution.backend)
         record = _new_record(setup, model)
         if result := earlier_result(out, record, execution):
-            _say([f"{out} has finished; nothing to do"], execution, world)
+            _say([f"{out} has finished; a larger --time or --steps trains it on"], execution, world)
             return result
-        resuming = execution.resume and (out / folder.CHECKPOINT).exists()
+        ended = folder.read_run(out) if setup.extended else {}
+        resuming = execution.resume and (out / folder.CHECKPOINT).exists() and not ended.get("result")
         work = out / folder.NEXT if execution.overwrite and folder.existing_files(out) else out
         with world.together():
             check_fits(model, options, world, micro_batch_size(setup, world))
@@ -86,7 +98,9 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
 
         materialise(model, execution, world, seed=options.recipe.seed)
         optimizer = make_optimizer(model, options.recipe, world.device)
-        if options.architecture.init is not None and not resuming:
+        if setup.extended and not resuming:
+            finetune.copy_weights(model, str(out), setup.data.kind)
+        elif options.architecture.init is not None and not resuming:
             finetune.copy_weights(model, options.architecture.init, setup.data.kind)
         # Only now is the folder touched, so that a refusal above leaves it as it was.
         with world.together():
@@ -94,11 +108,11 @@ def fit(data: str | os.PathLike[str] | Data, out: str | os.PathLike[str], option
                 stack.enter_context(folder.locked(out))
                 claim(out, work, options, record, setup.data)
                 stack.callback(shutil.rmtree, out / folder.NEXT, ignore_errors=True)
-        at = load_checkpoint(model, optimizer, out) if resuming else Position()
-        _say([f"resuming after step {at.step:,}"] * resuming, execution, world)
+        at = Position(setup.begun_at, Stopwatch.of(ended))
+        at = load_checkpoint(model, optimizer, out, setup.begun_at) if resuming else at
+        _say([f"resuming after step {at.step:,}"] * (resuming or at.step > 0), execution, world)
 
         stop = stack.enter_context(StopRequest())
-        stack.enter_context(memory_kept())
         progress = stack.enter_context(
             Progress(work if world.first else None, execution, start=at.step, steps=setup.steps)
         )
@@ -133,7 +147,7 @@ class _Training:
         stream: Any = setup.batches.stream(at.step, setup.steps, rows=rows, workers=execution.workers, pin_memory=pin)
         with closing(stream) as batches:
             while True:
-                if at.step == setup.steps or (at.step > 0 and at.step % setup.eval_every == 0):
+                if at.step > 0 and (at.step in (setup.begun_at, setup.steps) or at.step % setup.eval_every == 0):
                     metrics = self._validate()
                     if at.step == setup.steps or at.patience.waited >= (recipe.patience or math.inf):
                         return metrics
@@ -158,9 +172,9 @@ class _Training:
                 if at.step > self.saved and at.step % execution.checkpoint_every == 0:
                     self._checkpoint()
 
-                lr = rate(at.step, setup.steps, recipe)
+                lr = rate(at.step, setup.steps, recipe, setup.begun_at)
                 with at.clock.running():
-                    update(self.model, self.optimizer, lr=lr, norm=norm, clip=recipe.clip)
+                    update(self.model, self.optimizer, lr=lr, norm=norm, clip=recipe.clip or 0)
                 at.step += 1
                 self.progress.trained(at.step, loss=loss, lr=lr, grad_norm=norm, seconds=at.clock.seconds)
 
@@ -184,11 +198,12 @@ class _Training:
 
     def _validate(self) -> dict[str, Any]:
         setup, at = self.setup, self.at
-        metrics = self._read(_score, setup, self.model, self.world, self._stop_if_asked)
+        metrics = self._read(validate, setup, self.model, self.world, self._stop_if_asked)
+        temperature = metrics.pop("temperature", 1.0)
         self._require_finite("validation loss", metrics["loss"])
         self.progress.validated(at.step, metrics, seconds=at.clock.seconds)
         at.patience.observe(at.step, badness(metrics, setup.metric))
-        keep_if_best(self.model, self.work, self.world, at.step, setup.metric, metrics)
+        keep_if_best(self.model, self.work, self.world, at.step, setup.metric, metrics, temperature)
         return metrics
 
     def _checkpoint(self) -> None:
@@ -229,36 +244,14 @@ class _Training:
             raise
 
 
-def _score(setup: RunSetup, model: Model, world: World, between: Callable[[], None]) -> dict[str, Any]:
-    # Compiling for evaluation and its last, shorter batch would cost more than it saves.
-    with torch.compiler.set_stance("force_eager") if setup.options.execution.compile else nullcontext():
-        return score(
-            model,
-            setup.data.splits["val"],
-            world,
-            batch_size=micro_batch_size(setup, world),
-            limit=setup.options.execution.eval_examples,
-            between=between,
-        )
-
-
-def micro_batch_size(setup: RunSetup, world: World) -> int:
-    """The most examples that one forward pass takes."""
-    accumulate = setup.options.execution.accumulate
-    if setup.batch_size < world.size * accumulate:
-        raise ValueError(
-            f"a batch of {setup.batch_size} cannot be cut into {accumulate} piece(s) on each of {world.size} "
-            f"process(es); --batch-size counts them all, so it must be at least {world.size * accumulate}"
-        )
-    return math.ceil(setup.batch_size / (world.size * accumulate))
-
-
 def _new_record(setup: RunSetup, model: Model) -> dict[str, Any]:
     return {
         **setup.identity(),
         "steps": setup.steps,
         "parameters": model.count_parameters(),
         "versions": {"translution": __version__, "torch": str(torch.__version__)},
+        **({"extended": [*setup.extended]} if setup.extended else {}),
+        "validation": {name: getattr(setup.options.execution, name) for name in ("eval_every", "eval_examples")},
         "seconds": None,
         "cpu_seconds": None,
         "result": None,

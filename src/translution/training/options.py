@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from numbers import Real
 from typing import Any, Literal, Self, get_args, get_origin
@@ -12,6 +13,9 @@ from translution.data.options import Augment, DataOptions
 
 MAX_BATCH = 2**20
 MAX_STEPS = 2**40
+MAX_SECONDS = 366 * 86_400
+LENGTHS = ("time", "steps", "epochs")
+_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 Backend = Literal["auto", "reference", "torch", "native", "triton"]
 Precision = Literal["float32", "bfloat16"]
@@ -22,11 +26,11 @@ class Architecture:
     """The model. What is left unset follows the data and the model's size."""
 
     model: str | None = None
-    """vit-, gpt- or encoder-, then a, b, c, base or large; or a rival paper's, such as gmlp-ti. Unset: vit-a for
-    images, volumes and sequences, gpt-a for text, encoder-a for labelled texts, points-a for molecules and clouds."""
+    """lm-, vit-, gpt-, encoder- or points-, then a size from a upward; or a rival paper's, such as gmlp-ti. All but
+    lm- come with the paper's mixer and recipe. Unset: the best for the data, at the size that suits the time."""
     mixer: str | None = None
-    """Such as depthwise, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: alpha,
-    or for points translution."""
+    """Such as depthwise, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: near and
+    depthwise for text, translution for points, else depthwise; with --model, that model's own."""
     dim: int | None = None
     """Width of a token."""
     depth: int | None = None
@@ -53,8 +57,8 @@ class Architecture:
     pool: str | None = None
     """What a classifier reads. ViT: auto (the default), class or mean. Encoder: mean (the default) or first. Points:
     sum or mean; the default is sum for a property that grows with the atoms."""
-    dropout: float = 0.0
-    """Dropout in the mixers and MLPs."""
+    dropout: float | None = None
+    """Dropout in the mixers and MLPs. Unset: by how often the run sees its data; with the paper's models, 0."""
     init: str | None = None
     """Start from the weights in this run or saved model. A run's scales, classes, columns and cut are kept."""
 
@@ -70,27 +74,35 @@ class Architecture:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The optimiser and its schedule."""
+    """The optimiser and its schedule. What is left unset follows the model, the data and the time."""
 
+    time: str | None = None
+    """How long the whole command takes, such as 90s, 10m or 2h. With --resume, a finished run's new total. With none
+    of this, --steps and --epochs: five minutes, or less on small data."""
     steps: int | None = None
-    """Optimiser steps. With neither this nor --epochs: 1,000."""
+    """Optimiser steps. With --resume, a finished run's new total. Unset: what fits the time; under `compare`, 1,000."""
     epochs: float | None = None
     """Passes over the training split, instead of --steps."""
     epoch_size: int | None = None
     """Examples that count as one epoch. Unset: the whole training split."""
     batch_size: int | None = None
-    """Examples a step, over all processes and accumulated pieces. Unset: 64 images, 16 windows of text, or 32 of
-    anything else. At most 2²⁰."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """muon updates the blocks' matrices, and tables row by row, with Muon; and all else with AdamW."""
-    lr: float = 1e-3
-    """The peak learning rate, before cosine decay towards zero."""
-    warmup: float = 0.05
-    """Share of the steps for linear warm-up."""
-    weight_decay: float = 0.05
-    """Decoupled weight decay, on matrices and tables."""
-    clip: float = 1.0
-    """Largest norm of the gradient. 0 turns clipping off."""
+    """Examples a step, over all processes and accumulated pieces. At most 2²⁰. The paper's models take 64 images,
+    16 windows of text, or 32 of anything else."""
+    optimizer: Literal["adamw", "muon"] | None = None
+    """muon updates the blocks' matrices, and tables row by row, with Muon; and all else with AdamW. Unset: muon; with
+    the paper's models, adamw."""
+    lr: float | None = None
+    """The peak learning rate. The paper's models take 0.001."""
+    warmup: float | None = None
+    """Share of the steps for linear warm-up. The paper's models take 0.05."""
+    schedule: Literal["cosine", "linear"] | None = None
+    """How the rate decays towards zero. Unset: linear; with the paper's models, cosine."""
+    decay: float | None = None
+    """Share of the steps, at the end, for that decay. Before it the rate is flat. The paper's models take 1."""
+    weight_decay: float | None = None
+    """Decoupled weight decay, on matrices and tables. The paper's models take 0.05."""
+    clip: float | None = None
+    """Largest norm of the gradient. 0 turns clipping off. The paper's models take 1."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the products in a training step. auto takes bfloat16 where the processor or GPU has it, except for points.
     Weights, sums, the optimiser and validation stay float32."""
@@ -108,15 +120,19 @@ class Recipe:
         for name, most in (("steps", MAX_STEPS), ("batch_size", MAX_BATCH), ("seed", 2**63 - 1)):
             if (getattr(self, name) or 0) > most:
                 raise ValueError(f"{name} must be at most {most:,}, got {getattr(self, name)}")
-        for name in ("lr", "warmup", "weight_decay", "clip", *(["epochs"] if self.epochs is not None else [])):
+        if self.time is not None:
+            object.__setattr__(self, "time", shown_seconds(seconds_in(self.time)))
+        for name in ("lr", "warmup", "decay", "weight_decay", "clip", "epochs"):
             value, positive = getattr(self, name), name == "epochs"
+            if value is None:
+                continue
             if isinstance(value, bool) or not isinstance(value, Real):
                 raise TypeError(f"{name} must be a number, got {value!r}")
             if not 0 <= float(value) < math.inf or (positive and value == 0):
                 raise ValueError(f"{name} must be finite and {'above 0' if positive else '0 or more'}, got {value}")
             object.__setattr__(self, name, float(value))
-        if self.warmup > 1:
-            raise ValueError(f"warmup is a share of the steps, from 0 to 1; got {self.warmup:g}")
+            if name in ("warmup", "decay") and float(value) > 1:
+                raise ValueError(f"{name} is a share of the steps, from 0 to 1; got {value:g}")
         if self.steps is not None and self.epochs is not None:
             raise ValueError(f"got both steps ({self.steps}) and epochs ({self.epochs:g}); give one of them")
 
@@ -132,10 +148,10 @@ class Execution:
     checkpoint_every: int = 500
     """Steps between checkpoints."""
     eval_every: int | None = None
-    """Steps between validations; 0 validates only at the end. Unset: an epoch, within 500 to 5,000 steps; under
-    `compare`, up to ten times a run where that costs little."""
+    """Steps between validations; 0 validates only at the end. Unset: what the time allows; with --steps, an epoch,
+    within 500 to 5,000 steps; under `compare`, up to ten times a run where that costs little."""
     eval_examples: int | None = None
-    """Validate on this many examples, drawn once from the split. Unset: all."""
+    """Validate on this many examples, drawn once from the split. Unset: all, or what the time allows."""
     log_every: int = 1
     """Steps between training records in the log."""
     tensorboard: bool = False
@@ -196,13 +212,32 @@ class TrainOptions:
         return {option.name: getattr(group, option.name) for group in groups for option in fields(group)}
 
 
+def seconds_in(time: object) -> float:
+    """From a number of seconds, or a text such as 90s, 1.5m or 1h30m."""
+    text, number = str(time).strip().lower(), r"(?:\d+\.?\d*|\.\d+)"
+    part = rf"({number}) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
+    text += "s" * bool(re.fullmatch(number, text))
+    parts = re.findall(part, text) if len(text) < 40 and re.fullmatch(f"(?:{part})+", text) else []
+    seconds = sum(float(count) * _UNITS[unit[0]] for count, unit in parts)
+    if not 0.001 <= seconds <= MAX_SECONDS:
+        raise ValueError(f"time must be a duration of up to a year, such as 90s, 10m or 2h; got {time!r}")
+    return seconds
+
+
+def shown_seconds(seconds: float) -> str:
+    unit = next((unit for unit, size in _UNITS.items() if seconds % size == 0), "s")
+    return f"{round(seconds / _UNITS[unit], 3):.12g}{unit}"
+
+
 def _check_fields(options: Any, **least: int) -> None:
     """Checks the switches and choices by their types, and the whole numbers named in `least`."""
     for option in fields(options):
         name, value = option.name, getattr(options, option.name)
         if option.type is bool:
             flag(name, value)
-        elif get_origin(option.type) is Literal:
-            one_of(name, value, get_args(option.type))
-        elif name in least and not (value is None and option.default is None):
+        elif value is None and option.default is None:
+            continue
+        elif choices := [kind for kind in (option.type, *get_args(option.type)) if get_origin(kind) is Literal]:
+            one_of(name, value, get_args(choices[0]))
+        elif name in least:
             object.__setattr__(options, name, integer(name, value, least[name]))

@@ -95,9 +95,10 @@ def gather(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
     return gathered
 
 
-def save_weights(model: Model, folder: Path, world: World) -> None:
-    """Writes the folder's config.json and model.safetensors. Every process must call."""
+def save_weights(model: Model, folder: Path, world: World, temperature: float = 1) -> None:
+    """Writes config.json and model.safetensors, with the head divided by `temperature`. Every process must call."""
     weights = gather(dict(model.named_parameters()), world)
+    weights |= {name: weight / temperature for name, weight in weights.items() if name.startswith("head.")}
     with world.together():
         if world.first:
             save_state(model.config, weights, folder)

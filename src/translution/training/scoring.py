@@ -1,6 +1,7 @@
 """Scoring a model on a split, with the same result on any number of processes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from translution.data.kind import Split
+from translution.training.setup import RunSetup, micro_batch_size
 from translution.training.step import count_targets
 from translution.training.world import World
 
@@ -22,11 +24,13 @@ def score(
     precision: str = "float32",
     limit: int | None = None,
     between: Callable[[], object] = lambda: None,
+    calibrating: bool = False,
 ) -> dict[str, Any]:
     """The metrics over a split, or over `limit` examples of it. `between` is called before each batch.
 
     Each process takes up to `batch_size` examples at a time. All make the same number of calls to the model, as a
-    sharded one needs, and each example is counted once.
+    sharded one needs, and each example is counted once. When `calibrating`, the metrics are those of the outputs over
+    the "temperature" that suits the split best.
     """
     task, chosen = split.kind.task, _choose(len(split), limit)
     loss = counted = 0.0
@@ -41,7 +45,8 @@ def score(
             inputs, targets = split.examples([chosen[place] for place in places or [0]])
             with world.autocast(precision):
                 summed, outputs = split.kind.scored(model, inputs, targets, world.device)
-            rows = task.observe(outputs.float().cpu() if task.outputs else outputs, targets)
+            outputs = outputs.float().cpu() if task.outputs else outputs
+            rows = outputs if calibrating else task.observe(outputs, targets)
             observed = observed if start else rows.new_zeros(len(chosen), rows.shape[1])
             observed[places.start : places.stop] = rows[: len(places)]
             if places:
@@ -52,9 +57,32 @@ def score(
 
     loss, counted = world.sum(loss, counted)
     observed = world.sum_tensor(observed) if observed.numel() else observed
-    return {"examples": len(chosen), "loss": loss / counted} | split.metrics(
-        loss / counted, int(counted), observed, chosen
-    )
+    fitted = {}
+    if calibrating:
+        targets = torch.from_numpy(split.targets[chosen])  # type: ignore[attr-defined]
+        fitted["temperature"] = task.temperature(observed, targets)
+        outputs = observed / fitted["temperature"]
+        loss, observed = task.loss(outputs, targets).item(), task.observe(outputs, targets)
+    metrics = split.metrics(loss / counted, int(counted), observed, chosen)
+    return {"examples": len(chosen), "loss": loss / counted, **metrics, **fitted}
+
+
+def validate(
+    setup: RunSetup, model: nn.Module, world: World, between: Callable[[], object] = lambda: None, limit: int = 0
+) -> dict[str, Any]:
+    """`score` on a run's validation split, as its options ask."""
+    execution = setup.options.execution
+    # Compiling for evaluation and its last, shorter batch would cost more than it saves.
+    with torch.compiler.set_stance("force_eager") if execution.compile else nullcontext():
+        return score(
+            model,
+            setup.data.splits["val"],
+            world,
+            batch_size=micro_batch_size(setup, world),
+            limit=limit or execution.eval_examples,
+            between=between,
+            calibrating=setup.data.kind.calibrates,
+        )
 
 
 def _choose(count: int, limit: int | None) -> Sequence[int]:

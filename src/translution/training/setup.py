@@ -16,7 +16,8 @@ from translution.models.names import MODELS, default_mixer, family_of
 from translution.ops.fused import products
 from translution.training import finetune
 from translution.training.options import MAX_STEPS, TrainOptions
-from translution.training.world import choose_device
+from translution.training.planning.rules import with_recipe
+from translution.training.world import World, choose_device
 
 DEFAULT_STEPS = 1000
 
@@ -32,10 +33,17 @@ class RunSetup:
     eval_every: int
     metric: str
     notes: list[str]
+    repeated_by: TrainOptions | None = None  # if this machine's pace had a say
+    extended: tuple[int, ...] = ()  # the steps at which the run had finished, and was made longer
+
+    @property
+    def begun_at(self) -> int:
+        """The step at which the optimiser and the schedule last started afresh."""
+        return max(self.extended, default=0)
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one, as JSON holds it."""
-        options = self.options.hyperparameters() | {"batch_size": self.batch_size}
+        options = self.options.hyperparameters()
         if self.options.recipe.epochs is None:
             options["steps"] = self.steps
         return json.loads(
@@ -43,15 +51,20 @@ class RunSetup:
         )
 
 
-def open_for(source: str | os.PathLike[str], options: TrainOptions, begun: Fitted | None = None) -> Data:
-    """Opens data for the chosen model. A run that has `begun` keeps what it settled then."""
+def open_for(
+    source: str | os.PathLike[str], options: TrainOptions, begun: Fitted | None = None, *, learned: int = 0
+) -> Data:
+    """Opens data for the chosen model. A run that has `begun` keeps what it settled then.
+
+    Text that is given no tokenizer gets a BPE of up to `learned` tokens, or else bytes.
+    """
     architecture = options.architecture
     if begun is not None:
         return reopen_data(source, begun, options.inputs, resuming=True)
     if architecture.init is not None:
         model, earlier = finetune.starting_point(architecture.init)
         return open_data(source, options.inputs, model=model, earlier=earlier)
-    model = {"family": architecture.model and family_of(architecture.model)}
+    model = {"family": architecture.model and family_of(architecture.model), "learned": learned}
     return open_data(
         source, options.inputs, model=model | {"patch_size": architecture.patch_size, "pool": architecture.pool}
     )
@@ -65,9 +78,11 @@ def precision_of(options: TrainOptions, kind: Kind) -> str:
     return "bfloat16" if fast else "float32"
 
 
-def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions, begun: Fitted | None = None) -> RunSetup:
+def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions) -> RunSetup:
+    """What is still unset is the paper's, unless the options name a model that has a recipe of its own."""
+    options = with_recipe(options)
     architecture, recipe = options.architecture, options.recipe
-    data = source if isinstance(source, Data) else open_for(source, options, begun)
+    data = source if isinstance(source, Data) else open_for(source, options)
     kind, notes = data.kind, list[str]()
     options = options.updated(precision=precision_of(options, kind))
     if architecture.init is not None:
@@ -96,4 +111,16 @@ def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions, beg
         f"--metric for {kind.task.name}", recipe.metric or kind.task.metric_names[0], kind.task.metric_names
     )
     batches = TrainBatches(data.splits["train"], batch_size=batch_size, seed=recipe.seed, augment=options.augmentation)
+    options = options.updated(batch_size=batch_size)
     return RunSetup(options, data, config, steps, batch_size, batches, eval_every, metric, [*data.notes, *notes])
+
+
+def micro_batch_size(setup: RunSetup, world: World) -> int:
+    """The most examples that one forward pass takes."""
+    accumulate = setup.options.execution.accumulate
+    if setup.batch_size < world.size * accumulate:
+        raise ValueError(
+            f"a batch of {setup.batch_size} cannot be cut into {accumulate} piece(s) on each of {world.size} "
+            f"process(es); --batch-size counts them all, so it must be at least {world.size * accumulate}"
+        )
+    return math.ceil(setup.batch_size / (world.size * accumulate))

@@ -1,7 +1,6 @@
 """One optimiser step: the gradient of a batch, the learning rate, and the update."""
 
 import hashlib
-import math
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from translution.data.kind import Kind
 from translution.tasks.base import IGNORED, cross_entropy
 from translution.training.optimizers import Optimizer, rowwise
-from translution.training.options import Recipe
 from translution.training.parallel import deferred_sync, unshard
 from translution.training.speed.process import subnormals_flushed
 from translution.training.world import World
@@ -19,14 +17,6 @@ from translution.training.world import World
 class Gradient(NamedTuple):
     loss: float
     norm: float
-
-
-def rate(step: int, steps: int, recipe: Recipe) -> float:
-    """The learning rate after `step` finished updates: linear warm-up to `lr`, then cosine decay."""
-    warm = round(recipe.warmup * steps)
-    if step < warm:
-        return recipe.lr * (step + 1) / warm
-    return recipe.lr * (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
 
 
 def seed_dropout(seed: int, step: int, rank: int) -> None:

@@ -35,6 +35,9 @@ class World:
             return [float(value) for value in values]
         return self.sum_tensor(torch.tensor(values, dtype=torch.float64)).tolist()
 
+    def mean(self, value: float) -> float:
+        return self.sum(value)[0] / self.size
+
     def sum_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """A CPU tensor summed over all processes."""
         if self.size > 1:

@@ -35,6 +35,7 @@ class LabelledTexts(TokenKind, Labelled):
     family, readers = "encoder", (TABLES,)
 
     plain_spaces: bool = True  # whether a no-break space is read as a space
+    calibrated: bool = True
 
     @classmethod
     def takes(cls, source: Any) -> bool:
@@ -42,7 +43,8 @@ class LabelledTexts(TokenKind, Labelled):
 
     @classmethod
     def fit(cls, splits: Mapping[str, Any], reading: Reading, earlier: Self | None) -> Self:
-        train, learned, tokenizer = splits["train"], vocab_wanted(reading), tokenizer_in(reading)
+        train, tokenizer = splits["train"], tokenizer_in(reading)
+        learned = vocab_wanted(reading, sum(map(len, train.source.texts)))
         kind = cls(
             **cls.common(train, reading),
             tokenizer=tokenizer or (learn(_sample(train, sample_size(learned)), learned) if learned else Bytes()),
@@ -54,6 +56,10 @@ class LabelledTexts(TokenKind, Labelled):
             return kind
         longest = max(max(kind.lengths(split)) for split in splits.values())
         return replace(kind, context=max(kind.context, min(LONGEST_CONTEXT, 32 * math.ceil(longest / 32))))
+
+    @property
+    def calibrates(self) -> bool:
+        return self.calibrated
 
     def model_options(self) -> dict[str, Any]:
         return {"context": self.context, "vocab": self.tokenizer.vocab + 1, "classes": len(self.task.outputs)}
@@ -74,6 +80,9 @@ class LabelledTexts(TokenKind, Labelled):
 
     def prepare(self, name: str, raw: str) -> np.ndarray:
         return self.encode([raw])[0]
+
+    def batch(self, split: LabelledSplit, rows: np.ndarray) -> Tensor:
+        return self.collate(self.encode([*map(split.source.read, split.members[rows].tolist())]))
 
     def collate(self, examples: Sequence[np.ndarray]) -> Tensor:
         """(texts, the longest's tokens), with `PADDING` on the right."""

@@ -22,22 +22,25 @@ _WORD = (
 )
 # Where one of them ends, whatever lies further off.
 _GAP = re.compile(r"(?= [^\s<])|(?<=\n)(?=\S)|(?<=[^\W\d_])(?=[,.;:!?，。、])")
+_BYTES_A_TOKEN = 128  # of text, for each token of a default vocabulary
 _LONGEST_CARRIED = 2**16  # characters
 _REMEMBERED = 2**22  # characters
 
 
-def vocab_wanted(reading: Reading) -> int:
-    """The N of `bpe:N`, or 0 for any other tokenizer. A run's own tokenizer is never learned again."""
+def vocab_wanted(reading: Reading, size: int = 2**62) -> int:
+    """The N of `bpe:N`, or 0 for any other tokenizer. A default one shrinks to suit a text of `size` bytes."""
     given, settled = reading.options.tokenizer, reading.settled
+    if given is None and "tokenizer" not in settled:
+        return min(settled.get("learned", 0), max(FEWEST, size // _BYTES_A_TOKEN // 128 * 128))
     if given is None or reading.binding:
         return settled.get("learned", 0)
     if not given.startswith("bpe:"):
         return settled.get("learned", 0) if "tokenizer" in settled else 0
-    if not (size := given.removeprefix("bpe:")).isdecimal() or not FEWEST <= int(size) <= MOST:
+    if not (vocab := given.removeprefix("bpe:")).isdecimal() or not FEWEST <= int(vocab) <= MOST:
         raise ValueError(f"expected a vocabulary of {FEWEST} to {MOST:,} after 'bpe:', such as bpe:4096, got {given!r}")
-    if "tokenizer" in settled and settled.get("learned") != int(size):
+    if "tokenizer" in settled and settled.get("learned") != int(vocab):
         raise ValueError("the model of --init was trained with another tokenizer; leave --tokenizer out to use its own")
-    return int(size)
+    return int(vocab)
 
 
 def sample_size(vocab: int) -> int:

@@ -44,7 +44,7 @@ class Corpus:
     ends: np.ndarray  # of the documents
     tokenizer: Tokenizer
     sizes: MappedArray | None = None  # the bytes of the text that each id stands for
-    learned: int = 0  # the vocabulary of the BPE that these bytes are for
+    for_bpe: bool = False  # whether these are bytes that a learned tokenizer is still to encode
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -100,7 +100,9 @@ def read_texts(path: Path, reading: Reading) -> dict[str, Corpus]:
         groups = {split: kept for split, files in groups.items() if (kept := _readable(files, reading))}
     if not groups:
         raise ValueError(f"{path} has no readable text file ({', '.join(TEXT_ENDINGS)})")
-    return {split: replace(_tokenised(files, tokenizer, reading), learned=learned) for split, files in groups.items()}
+    return {
+        split: replace(_tokenised(files, tokenizer, reading), for_bpe=bool(learned)) for split, files in groups.items()
+    }
 
 
 def read_bins(path: Path, reading: Reading) -> dict[str, Corpus]:

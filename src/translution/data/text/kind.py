@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from translution.data.files import Reading
 from translution.data.kind import Batch, Graph, Subject, moved
-from translution.data.options import Augment
+from translution.data.options import Augment, Documents
 from translution.data.sampling import Sampler
-from translution.data.text.bpe import learn, sample_size
+from translution.data.text.bpe import learn, sample_size, vocab_wanted
 from translution.data.text.corpus import BINS, TEXTS, Corpus
 from translution.data.text.learned import LearnedSplit
 from translution.data.text.tokenizers import tokenizer_in
@@ -28,11 +28,12 @@ MASKED_SHARE, MEAN_SPAN = 0.15, 3  # as in T5
 @dataclass(frozen=True, kw_only=True)
 class Text(TokenKind):
     name, holds, family = "text", "text", "gpt"
+    flags = (*TokenKind.flags, "documents")
     readers, batch_size, causal = (BINS, TEXTS), 16, True
 
     encoding: str | None = None
     in_pieces: bool = False  # whether the tokenizer meets a file in pieces, which adds tokens at their edges
-    documents: bool = True  # whether a model that can keep a window's documents apart is told of them
+    documents: Documents = "apart"
 
     @classmethod
     def takes(cls, source: Any) -> bool:
@@ -40,7 +41,7 @@ class Text(TokenKind):
 
     @classmethod
     def splits(cls, sources: Mapping[str, Any], reading: Reading) -> dict[str, Any]:
-        splits = {name: (LearnedSplit if corpus.learned else TextSplit)(corpus) for name, corpus in sources.items()}
+        splits = {name: (LearnedSplit if corpus.for_bpe else TextSplit)(corpus) for name, corpus in sources.items()}
         if reading.options.task not in (None, "language"):
             raise ValueError(
                 f"--task {reading.options.task} does not apply to {next(iter(splits.values())).name}, which was taken "
@@ -52,16 +53,16 @@ class Text(TokenKind):
     def fit(cls, splits: Mapping[str, Any], reading: Reading, earlier: Self | None) -> Self:
         train = splits["train"]
         tokenizer = train.corpus.tokenizer
-        if learned := train.corpus.learned:
+        if learned := train.corpus.for_bpe and vocab_wanted(reading, train.tokens):
             tokenizer = tokenizer_in(reading) or learn(train.sample(sample_size(learned)), learned)
         return cls(
             tokenizer=tokenizer,
-            learned=learned,
+            learned=int(learned),
             context=reading.get("context", CONTEXT),
             skip_bad=reading.options.skip_bad,
             encoding=reading.get("encoding"),
             in_pieces=reading.get("in_pieces", False),
-            documents=earlier.documents if earlier else True,
+            documents=reading.get("documents", "apart"),
         )
 
     @property
@@ -99,7 +100,7 @@ class Text(TokenKind):
         If a window holds several, the inputs have a last axis for each token's id and its document's number.
         """
         inputs = ids[:, :-1].clip(0)
-        if self.documents and begins[:, 1:-1].any():
+        if self.documents == "apart" and begins[:, 1:-1].any():
             inputs = np.stack([inputs, begins[:, :-1].cumsum(1)], 2)
         return torch.from_numpy(inputs), torch.from_numpy(ids[:, 1:].copy())
 

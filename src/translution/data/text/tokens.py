@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ DRAWN = 64  # tokens. More labels than this cannot be read.
 
 @dataclass(frozen=True, kw_only=True)
 class TokenKind(Kind):
-    flags = ("tokenizer", "context")
+    flags: ClassVar[tuple[str, ...]] = ("tokenizer", "context")
 
     tokenizer: Tokenizer
     context: int

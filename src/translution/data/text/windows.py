@@ -38,7 +38,6 @@ class TextSplit(Split):
 
     @property
     def trainable(self) -> int:
-        """The tokens that training draws from."""
         return self.tokens
 
     @property

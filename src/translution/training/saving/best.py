@@ -33,10 +33,12 @@ class Patience:
             self.best, self.step = min(self.best, value), step
 
 
-def keep_if_best(model: Model, run: Path, world: World, step: int, metric: str, metrics: Metrics) -> None:
+def keep_if_best(
+    model: Model, run: Path, world: World, step: int, metric: str, metrics: Metrics, temperature: float = 1
+) -> None:
     """Compares with what the folder holds, which after a kill may be from a later step than the checkpoint.
 
-    The loss breaks ties, which are common in an accuracy.
+    The loss breaks ties, which are common in an accuracy. The saved head is divided by `temperature`.
     """
     now: Metrics = {"step": step, "metric": metric, "val": brief(metrics)}
     best = now
@@ -46,7 +48,7 @@ def keep_if_best(model: Model, run: Path, world: World, step: int, metric: str, 
         alike = [own for own in earlier if own["step"] != step and own["val"].get("examples") == metrics["examples"]]
         best = min([*alike, now], key=lambda own: (badness(own["val"], metric), own["val"]["loss"]))
     if world.sum(world.first and best is now)[0]:
-        save_weights(model, run / BEST, world)
+        save_weights(model, run / BEST, world, temperature)
     with world.together():
         if world.first and best != read_best(run):
             FORMAT.write(run / BEST / BEST_RECORD, best, staging=STAGING)

@@ -25,8 +25,8 @@ from translution.models.storage import checksum
 from translution.runs.folder import CHECKPOINT, RUN, STAGING
 from translution.training.optimizers import MOMENTS, new_moment
 from translution.training.parallel import fill, gather
+from translution.training.planning.stopwatch import Stopwatch
 from translution.training.saving.best import Patience, save_answering
-from translution.training.stopwatch import Stopwatch
 from translution.training.world import World
 
 FORMAT = Format("translution-checkpoint")
@@ -62,8 +62,8 @@ def save_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
             save_answering(model.config, weights, folder)
 
 
-def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path) -> Position:
-    """Restores the model and the optimiser, however they are sharded."""
+def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path, begun_at: int = 0) -> Position:
+    """Restores the model and the optimiser, which was made at step `begun_at`, however they are sharded."""
     path = folder / CHECKPOINT
     with _opened(path) as file:
         header, keys = file.metadata(), set(file.keys())
@@ -95,7 +95,10 @@ def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
             if f"{moments[0]}.{name}" in keys:
                 state = {key: restore(new_moment(parameter, key), f"{key}.{name}") for key in moments}
                 where = parameter.device if optimizer.defaults["fused"] else "cpu"
-                optimizer.state[parameter] = {"step": torch.tensor(step, dtype=torch.float32, device=where), **state}
+                optimizer.state[parameter] = {
+                    "step": torch.tensor(step - begun_at, dtype=torch.float32, device=where),
+                    **state,
+                }
     return Position(step, clock, patience)
 
 

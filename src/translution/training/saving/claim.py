@@ -10,7 +10,8 @@ from translution.models.config import config_from_dict
 from translution.models.storage import WEIGHTS
 from translution.runs import folder
 from translution.runs.data import load_fitted, save_fitted
-from translution.training.options import Execution, TrainOptions
+from translution.training.options import LENGTHS, Execution, TrainOptions
+from translution.training.planning.rules import PAPER
 
 
 def refuse_taken(out: Path, options: TrainOptions) -> None:
@@ -28,16 +29,9 @@ def refuse_taken(out: Path, options: TrainOptions) -> None:
         )
 
 
-def as_begun(out: Path, options: TrainOptions) -> TrainOptions:
-    """A run that is resumed keeps the precision that was chosen for it, on any machine."""
-    if options.recipe.precision == "auto" and options.execution.resume and (out / folder.RUN).exists():
-        return options.updated(precision=folder.read_run(out)["options"].get("precision", "float32"))
-    return options
-
-
-def begun_with(out: Path, execution: Execution) -> Fitted | None:
+def begun_with(out: Path) -> Fitted | None:
     """What a run that is resumed settled of its data. Without a whole copy of that, it is settled again."""
-    for own in ("", folder.BEST, folder.LAST) if execution.resume and (out / folder.RUN).exists() else ():
+    for own in ("", folder.BEST, folder.LAST):
         with suppress(OSError, ValueError):
             return load_fitted(out / own)
     return None
@@ -49,17 +43,19 @@ def earlier_result(out: Path, record: dict[str, Any], execution: Execution) -> d
         return None
     saved = folder.read_run(out)
     # An option that was added since the run began counts as having had its default.
-    options = TrainOptions().hyperparameters() | saved["options"]
+    options = {**TrainOptions().hyperparameters(), **PAPER, **saved["options"]}
+    if longer := saved.get("result") and record.get("extended") != saved.get("extended"):
+        options |= {name: record["options"][name] for name in LENGTHS}
     model = config_from_dict(saved["model"]).to_dict()
     record |= {"unset": saved["unset"]} if "unset" in saved else {}
     folder.check_same(out, saved | {"options": options, "model": model}, record)
     going_on = saved.get("result") or saved.get("finishing") or (out / folder.CHECKPOINT).exists()
-    if not going_on and (out / WEIGHTS).exists():
+    if not going_on and "extended" not in saved and (out / WEIGHTS).exists():
         raise FileNotFoundError(
             f"cannot resume {out}: it has weights, but its {folder.CHECKPOINT} is gone. Carry them into a new run with "
             f"--init {out}, or start again with --overwrite"
         )
-    return saved.get("result")
+    return None if longer else saved.get("result")
 
 
 def claim(out: Path, work: Path, options: TrainOptions, record: dict[str, Any], fitted: Fitted) -> None:
@@ -73,5 +69,9 @@ def claim(out: Path, work: Path, options: TrainOptions, record: dict[str, Any], 
         folder.clear(work)
     if not (work / folder.CHECKPOINT).exists() and not (work / WEIGHTS).exists():
         folder.write_run(work, record)
+    elif "extended" in record and (ended := folder.read_run(work)).get("result"):
+        # Until its first checkpoint, a run that trains on starts from the weights that it answers with.
+        (work / folder.CHECKPOINT).unlink(missing_ok=True)
+        folder.write_run(work, record | {name: ended.get(name) for name in ("seconds", "cpu_seconds")})
     for own in ("", folder.BEST, folder.LAST):  # each is a run of its own, and may be moved
         save_fitted(fitted, work / own)

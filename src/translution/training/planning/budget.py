@@ -1,0 +1,162 @@
+"""From the options as given, the data and the time, to the run that makes the most of them."""
+
+import math
+import os
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from translution.data.options import DataOptions
+from translution.data.pipeline import Data, Fitted
+from translution.formats import Record
+from translution.models.storage import load_config
+from translution.training.options import LENGTHS, MAX_STEPS, TrainOptions, seconds_in, shown_seconds
+from translution.training.planning.pace import Rehearsal
+from translution.training.planning.rules import DEFAULT_SECONDS, Rule, Size, filled, rule_for, vocabulary
+from translution.training.setup import RunSetup, make_setup, open_for
+from translution.training.world import World
+
+TIMING_SHARE, MOST_TIMING = 0.025, 20  # of the budget, and in seconds
+VALIDATING_SHARES = 0.03, 0.1  # of the budget: for data that is seen once, and for data that may be overfitted
+MOST_VALIDATIONS = 20
+_CHECKPOINT = 5  # copies of the weights, with the moments
+_DEARER = 1.3  # the least that a size costs over the one before it
+
+Source = str | os.PathLike[str] | Data
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    began: float  # by `time.monotonic`
+    world: World
+
+    def left(self) -> float:
+        return self.seconds - self.world.mean(time.monotonic() - self.began)
+
+
+def plan(source: Source, options: TrainOptions, world: World, began: float) -> RunSetup:
+    """A new run. With neither steps nor a time it gets the default time, or less if its data is soon learned."""
+    data = source if isinstance(source, Data) else open_for(source, options, learned=vocabulary(options))
+    init, recipe = options.architecture.init, options.recipe
+    rule = rule_for(options.architecture, data.kind.family, vars(load_config(init)) if init else None)
+    rule = rule.without({"context"}) if data is source else rule
+    sizes = [rule.sizes[0], *(size for size in rule.sizes[1:] if size.data <= data.splits["train"].trainable)]
+    counted = recipe.steps is not None or recipe.epochs is not None
+    if counted and recipe.time is None:
+        size = sizes[: rule.usual + 1][-1]
+        return _setup(data, options, rule, size, world, _setup(data, options, rule, size, world).steps)
+
+    budget = Budget(seconds_in(recipe.time or DEFAULT_SECONDS), began, world)
+    size, rehearsal = _largest(data, options, rule, sizes, budget, counted)
+    if counted:
+        return _timed(_setup(data, options, rule, size, world, rehearsal.setup.steps), options)
+    epoch = rehearsal.setup.data.splits["train"].epoch / rehearsal.setup.batch_size
+    most = MAX_STEPS if recipe.time else max(rule.fewest_steps, round(rule.epochs * epoch))
+    setup = _setup(data, options, rule, size, world, min(most, round(budget.left() / rehearsal.step_seconds())))
+    if setup.config != rehearsal.setup.config:  # dropout takes time
+        rehearsal = Rehearsal(setup, world)
+    values = _fitting(rehearsal, budget, most)
+    values |= {"time": budget.seconds} if values["steps"] < most else {}
+    setup = _timed(make_setup(setup.data, setup.options.updated(**values)), options)
+    if recipe.time is None:
+        length = "about five minutes" if "time" in values else "less than the usual five minutes, as the data is small"
+        setup.notes.insert(0, f"Training for {length}; --time or --steps sets another length.")
+    if (left := budget.left()) < budget.seconds / 3:
+        setup.notes.append(f"Reading and timing took {budget.seconds - left:.0f}s of the time, so few steps are left.")
+    return setup
+
+
+def plan_resumed(
+    source: Source, options: TrainOptions, begun: Fitted | None, saved: Record, world: World, began: float
+) -> RunSetup:
+    """The run as it was `saved`, or a finished one made longer. Any other length is left for the caller to refuse."""
+    if options.recipe.precision == "auto":  # what was chosen holds on any machine
+        options = options.updated(precision=saved["options"].get("precision", "float32"))
+    asked, earlier = options.recipe, {name: saved["options"].get(name) for name in LENGTHS}
+    data = source if isinstance(source, Data) else open_for(source, options, begun, learned=vocabulary(options))
+    before = replace(make_setup(data, options.updated(**earlier)), extended=tuple(saved.get("extended", ())))
+    done, same_time = saved.get("stopped_at", before.steps), asked.time in (None, earlier["time"])
+    if asked.steps is not None or asked.epochs is not None:
+        if (setup := make_setup(data, options)).steps == before.steps and same_time:
+            return before
+    elif same_time:
+        return before
+    elif not saved.get("result"):
+        return replace(before, options=before.options.updated(time=asked.time))
+    else:
+        spent = seconds_in(earlier["time"]) if earlier["time"] else saved["seconds"]
+        if (added := seconds_in(asked.time) - spent) <= 0:
+            raise ValueError(f"the run has had {shown_seconds(spent)}; --time is its new total, so it must be longer")
+        values = _fitting(Rehearsal(before, world), Budget(added, began, world), MAX_STEPS - done, done)
+        setup = make_setup(data, before.options.updated(**values, epochs=None, time=asked.time))
+        return replace(setup, extended=(*before.extended, done))
+    longer = saved.get("result") and setup.steps > done and setup.steps != before.steps
+    return replace(setup, extended=(*before.extended, *[done] * bool(longer)))
+
+
+def _setup(data: Data, options: TrainOptions, rule: Rule, size: Size, world: World, steps: int = 0) -> RunSetup:
+    """The run at one size. The rule's values for repeated data need its `steps`."""
+    values, train = {**rule.options, **size.options}, data.splits["train"]
+    if "batch_size" in values:
+        values["batch_size"] = max(values["batch_size"], world.size * options.execution.accumulate)
+    if "context" in values and options.inputs.context is None:
+        values["context"] = max(1, min(values["context"], train.trainable // 4))
+        data = data.adjusted(DataOptions(context=values["context"]))
+    if learned := getattr(data.kind, "learned", 0):
+        values["tokenizer"] = f"bpe:{learned}"
+    if steps:
+        batch_size = options.recipe.batch_size or values.get("batch_size", data.kind.batch_size)
+        values |= rule.repeating(values, steps * batch_size / data.splits["train"].epoch)
+    return make_setup(data, filled(options, values))
+
+
+def _timed(setup: RunSetup, given: TrainOptions) -> RunSetup:
+    """A patch size is not repeated unless it was given, since only one that is left open may resize the images."""
+    return replace(setup, repeated_by=setup.options.updated(patch_size=given.architecture.patch_size))
+
+
+def _largest(
+    data: Data, options: TrainOptions, rule: Rule, sizes: list[Size], budget: Budget, counted: bool
+) -> tuple[Size, Rehearsal]:
+    """The last size that gets its steps in the time."""
+    best = sizes[0], Rehearsal(_setup(data, options, rule, sizes[0], budget.world), budget.world)
+    for size in sizes[1:]:
+        setup = _setup(data, options, rule, size, budget.world)
+        steps = setup.steps if counted else size.steps
+        if _DEARER * best[1].step_seconds() * steps > budget.left():
+            break
+        try:
+            rehearsal = Rehearsal(setup, budget.world)
+        except (MemoryError, ChildProcessError):
+            break
+        if rehearsal.step_seconds() * steps > budget.left():
+            break
+        best = size, rehearsal
+    return best
+
+
+def _fitting(rehearsal: Rehearsal, budget: Budget, most: int, done: int = 0) -> dict[str, Any]:
+    """The steps, up to `most` more than are `done`, and the validations that fill what is left of the budget."""
+    setup, execution = rehearsal.setup, rehearsal.setup.options.execution
+    expected = min(budget.seconds, most * rehearsal.step_seconds())
+    saving = rehearsal.saving_seconds()
+    step = rehearsal.step_seconds(min(TIMING_SHARE * expected, MOST_TIMING))
+    step += _CHECKPOINT * saving / execution.checkpoint_every
+    example, held = rehearsal.example_seconds(), len(setup.data.splits["val"])
+    left = budget.left() - _CHECKPOINT * saving
+
+    epochs = (done + min(most, left / step)) * setup.batch_size / setup.data.splits["train"].epoch
+    allowed, fewest = (VALIDATING_SHARES[1] * left, 6) if epochs > 1.5 else (VALIDATING_SHARES[0] * left, 1)
+    # A run that trains on keeps its examples, so that its scores can be compared.
+    examples = execution.eval_examples or (held if done else max(setup.batch_size, int(allowed / fewest / example)))
+    validation = min(examples, held) * example + saving
+    left -= validation * bool(done)
+    if (every := execution.eval_every) is None:
+        count = max(1, min(MOST_VALIDATIONS, int(allowed / validation)))
+        steps = max(1, min(most, int((left - count * validation) / step)))
+        every = math.ceil(steps / count)
+    else:
+        steps = max(1, min(most, int((left - validation) / (step + (validation / every if every else 0)))))
+    sampled = {"eval_examples": examples} if examples < held else {}
+    return {"steps": done + steps, "eval_every": every, **sampled}

@@ -1,0 +1,29 @@
+"""The learning rate at each step."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from translution.training.options import Recipe
+
+REWARMED = 0.5  # of the rate, when a finished run trains on for as long again or longer
+
+
+def rate(step: int, steps: int, recipe: Recipe, begun_at: int = 0) -> float:
+    """The rate after `step` finished updates: it warms up linearly, stays flat, and decays towards zero.
+
+    A run that had finished at `begun_at` warms up again, the less the fewer steps are added, so that the new decay
+    can win back what the warm-up undoes.
+    """
+    own: Any = recipe
+    if begun_at:
+        peak = own.lr * REWARMED * min(1, steps / begun_at - 1)
+        return rate(step - begun_at, steps - begun_at, replace(own, lr=peak, warmup=0.05, schedule="linear", decay=1))
+    warm = round(own.warmup * steps)
+    if step < warm:
+        return own.lr * (step + 1) / warm
+    if step < (flat := max(warm, round((1 - own.decay) * steps))):
+        return own.lr
+    if own.schedule == "linear":
+        return own.lr * (steps - step) / (steps - flat)
+    return own.lr * (1 + math.cos(math.pi * (step - flat) / (steps - flat))) / 2
