@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from models.tiny import encoder, gpt
+from models.tiny import encoder, gpt, lm
 from training import tiny
 from translution import list_mixers
 from translution.runs.folder import read_log
@@ -86,3 +86,16 @@ def test_it_learns_and_resumes_bit_for_bit(arrays, tmp_path, monkeypatch):
         loop.train(arrays, tmp_path / "stopped", **options | {"optimizer": "adamw"}, resume=True)
     loop.train(arrays, tmp_path / "stopped", **options, resume=True)
     tiny.assert_same_weights(tmp_path / "stopped", tmp_path / "whole")
+
+
+def test_a_lean_models_parts_get_their_own_rates_and_only_its_matrices_decay():
+    model = lm()
+    optimizer = make_optimizer(model, Recipe(optimizer="muon", lr=0.01, weight_decay=0.1), CPU)
+    found = {
+        p: (g["lr"], g["weight_decay"], bool(g.get("rowwise"))) for g in optimizer.param_groups for p in g["params"]
+    }
+    assert found.keys() == {*model.parameters()}
+    assert found[model.blocks[0].mlp.up.weight] == (0.01, 0.1, False)
+    assert found[model.blocks[0].mixer.near_weight] == (0.02, 0, False)
+    assert [found[part.weight] for part in (model.embedding, model.ngrams)] == [(0.3, 0, True), (0.08, 0, True)]
+    assert found[model.head.weight] == (0.025, 0, False)

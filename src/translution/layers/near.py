@@ -67,6 +67,8 @@ class Near(TokenMixer):
             held = min(self.stencil.behind[0], seen)
             cache.seen += x.shape[1]
             x, sizes = cache.recent("x", x, held), (held + x.shape[1],)
+            if x.shape[1] == held + 1 == len(self.near_weight) and (mask is None or mask.ndim == 2):  # one whole window
+                return gate * (x * self.near_weight.flip(0)).sum(1, keepdim=True).to(gate.dtype)
         first, outputs = seen - held, (held + start, held + stop)
         sees = None if mask is None or mask.ndim == 2 else lambda query, key: mask[:, first + query, first + key]
         window = Window(self.stencil, sizes, outputs, (self.dim,), sees=sees, backend=self.backend, documents=documents)

@@ -3,11 +3,32 @@
 from typing import Any
 
 from translution.models.base import Model
+from translution.training.optimizers.muon import hidden_matrices
 from translution.training.options import Recipe
+
+# A lean model's rates, as multiples of that of its blocks' matrices. The scheme is modded-nanogpt's and nanochat's.
+RATES = {"embedding": 30.0, "ngrams": 8.0, "head": 2.5, "rest": 2.0}
+BETAS = (0.8, 0.99)
+TABLES = ("embedding", "ngrams")  # of which a step reads few rows
 
 
 def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
     """Groups for `Optimizer`."""
+    if model.lean:
+        return _lean_groups(model, recipe)
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
     return [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
+
+
+def _lean_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
+    """Only the matrices decay."""
+    matrices = dict(hidden_matrices(model))
+    parts: dict[str, list[Any]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter not in matrices:
+            part = name.partition(".")[0]
+            parts.setdefault(part if part in RATES else "rest", []).append(parameter)
+    adam = {"betas": BETAS, "eps": 1e-10, "weight_decay": 0.0}
+    groups = [adam | {"params": own, "rate": RATES[part], "rowwise": part in TABLES} for part, own in parts.items()]
+    return [adam | {"params": [*matrices], "weight_decay": recipe.weight_decay}, *groups]
