@@ -1,6 +1,6 @@
 // out = scale · left · right + base_scale · base in float32, for processors on which PyTorch's library is slow.
 // A block of `right` is packed to stay in the second cache, and a few rows of `left` at a time pass over it.
-// Every entry is summed in the same order on any number of threads.
+// Where it can, a thread keeps to its own tokens: on AMD, another core's cache can be further away than memory.
 #pragma once
 
 #include <deque>
@@ -184,14 +184,45 @@ class MatmulWorker {
   Index column_ = 0, columns_ = 0, steps_ = 0;  // of the packed block
 };
 
+// A weight's gradient: each thread sums over its own steps, and the sums are added in order.
+inline void run_matmul_by_steps(const MatmulCall& call) {
+  const Index threads = call.threads, size = call.rows * call.columns;
+  const Buffer<float> sums((threads - 1) * size);
+  std::vector<MatmulCall> calls(threads, call);
+  std::deque<MatmulWorker> workers;
+  for (Index part = 0; part < threads; ++part) {
+    MatmulCall& own = calls[part];
+    const Index first = call.steps * part / threads;
+    own.steps = call.steps * (part + 1) / threads - first;
+    own.left.data = call.left.at(0, first), own.right.data = call.right.at(first, 0);
+    if (part) own.base = {}, own.out = {sums.get() + (part - 1) * size, {0, call.columns, 1}};
+    workers.emplace_back(own);
+  }
+  in_parallel(threads, [&](Index part) { workers[part].run(0, 0, call.rows, 0, call.columns); });
+  in_shares(call.rows, threads, [&](Index, Index first, Index last) {
+    for (Index row = first; row < last; ++row) {
+      float* const out = call.out.at(row, 0);
+      for (Index part = 1; part < threads; ++part) {
+        along(call.columns, [&](auto lanes) LAMBDA { lanes.put(out, lanes.get(out) + lanes.get(calls[part].out.at(row, 0))); });
+      }
+    }
+  });
+}
+
 inline void run_matmul(const MatmulCall& call) {
+  constexpr Index kEnough = 128;  // rows or steps for one thread
+  const bool sums_tokens = call.batch == 1 && call.left.strides[2] != 1 && !call.symmetric;
+  const bool few_sums = call.threads * call.rows * call.columns <= call.steps * (call.rows + call.columns);
+  if (sums_tokens && few_sums && call.threads > 1 && call.steps >= kEnough * call.threads) return run_matmul_by_steps(call);
   const Index threads = call.threads, shared = call.batch % threads, own = call.batch - shared;
   std::deque<MatmulWorker> workers;
   for (Index part = 0; part < threads; ++part) workers.emplace_back(call);
-  // The matrices that are left over are cut into a grid, in which each thread packs the least.
+  // The matrices that are left over are cut into rows or, if those are few, into the grid that packs the least.
   Index down = threads;
   auto cost = [&](Index parts) { return call.rows / parts + call.columns / (threads / parts); };
-  for (Index parts = threads; parts > 0; --parts) down = threads % parts == 0 && cost(parts) < cost(down) ? parts : down;
+  for (Index parts = threads; parts > 0 && call.rows < kEnough * threads; --parts) {
+    if (threads % parts == 0 && cost(parts) < cost(down)) down = parts;
+  }
   auto edge = [](Index size, Index unit, Index part, Index parts) { return std::min(size, round_up(size * part / parts, unit)); };
   in_shares(own, threads, [&](Index part, Index first, Index last) {
     for (Index item = first; item < last; ++item) {

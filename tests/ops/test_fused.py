@@ -51,6 +51,8 @@ LAYOUTS = st.sampled_from(["plain", "transposed", "spread"])
 @settings(max_examples=60)
 @given(st.sampled_from([(), (1,), (4,)]), SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, st.sampled_from([None, "row", "out"]))
 @example((), 203, 1100, 300, "transposed", "transposed", "out")
+@example((), 50, 37, 1100, "transposed", "plain", "out")
+@example((), 600, 37, 20, "plain", "transposed", "row")
 @example((2,), 7, 70, 1100, "plain", "plain", "row")
 def test_own_products(instruction_set, threads, batch, rows, columns, steps, first, second, base):
     left, right = in_layout((*batch, rows, steps), first), in_layout((*batch, steps, columns), second)
@@ -63,8 +65,8 @@ def test_own_products(instruction_set, threads, batch, rows, columns, steps, fir
         results.append(products.own_multiply(left, right, added, 0.5, -2, False, out))
         assert room.isnan().sum() == room.numel() - out.numel()
     expected = 0.5 * left.double() @ right.double() - 2 * start * bool(base)
-    torch.testing.assert_close(results[0].double(), expected, rtol=0, atol=1e-5 * steps**0.5)
-    assert all(torch.equal(results[0], other) for other in results)
+    for found in results:
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5 * steps**0.5)
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 9), (3, 50, 20), (1, 300, 600), (4, 64, 64)])
