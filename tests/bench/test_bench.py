@@ -7,7 +7,7 @@ import torch
 
 from cases import assert_agrees, results
 from translution import AlphaTranslution, Translution, list_mixers
-from translution.bench import decoding, layers, measure, rivals, scaling
+from translution.bench import decoding, layers, measure, rivals, savings, scaling, step
 from translution.bench.cases import SUITES
 from translution.cli import main
 from translution.ops.pairs import native
@@ -40,6 +40,7 @@ def test_own_case_prints_and_saves(tmp_path, capsys):
         ("--mixers fnet", "need --suite scaling"),
         ("--suite scaling --grid 3", "need --mixer"),
         ("--suite scaling --causal --mixers attention fnet", "FNet cannot be causal"),
+        ("--precision float16", "without step"),
         ("--mixer fnet", "at least one table"),
         ("--mixer alpha --batch-size 0", "got 0"),
     ],
@@ -105,3 +106,26 @@ def test_scaling_draws_every_mixer_until_it_is_too_large(tmp_path, monkeypatch, 
     assert {(mixer, 4) for mixer in list_mixers()} < set(ran)
     assert ("fnet", 32) in ran and ("translution", 32) not in ran
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_steps_count_the_useful_products(monkeypatch, tmp_path):
+    shape = {"mixer": "depthwise", "dim": 8, "depth": 2, "heads": 2, "batch_size": 3}
+    monkeypatch.setattr(step, "CASES", [{"model": "gpt-a", "context": 5, **shape}, {"model": "vit-a", **shape}])
+    monkeypatch.setattr(step, "VOCAB", 300)
+    monkeypatch.setattr(measure, "onednn_step", lambda: measure.matmul_step(CPU, torch.float32))
+    assert main(["bench", "--suite", "step", "--seconds", "0", "--out", str(tmp_path / "figures.json")]) == 0
+    text, images = json.loads((tmp_path / "figures.json").read_text())["suites"]["step"]
+    weights, pairs = 2 * 13 * 8**2 + 8 * 300, 5 * 6 // 2
+    assert text["useful_flops"] == 3 * (6 * 5 * weights + 2 * 12 * 8 * pairs)
+    assert text["tokens_per_second"] == pytest.approx(15 / text["seconds"])
+    assert images["images_per_second"] == pytest.approx(3 / images["seconds"]) and images["precision"] == "float32"
+
+
+def test_savings_check_each_layer_before_they_time_it(monkeypatch):
+    for name, value in {"PACKED_TOKENS": 24, "LOCAL_TOKENS": 40, "MAX_DISTANCE": 20}.items():
+        monkeypatch.setattr(savings, name, value)
+    options = {"backend": "auto", "device": CPU, "dtype": torch.float32, "seconds": 0}
+    assert [row["with"] for row in savings.run_savings(**options)] == ["8 documents"] * 3 + ["max_distance=20"] * 3
+    monkeypatch.setitem(layers.TOLERANCE, torch.float32, 0)
+    with pytest.raises(RuntimeError, match="off from the reference"):
+        next(savings.run_savings(**options))

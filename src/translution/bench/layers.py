@@ -43,7 +43,7 @@ def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManage
     return torch.autocast(device.type, None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
 
 
-def check(layer: Layer, x: Tensor, dtype: torch.dtype) -> float:
+def check(layer: Layer, x: Tensor, dtype: torch.dtype, documents: Tensor | None = None) -> float:
     """The largest relative error in the output and in any gradient. It raises if that is past the tolerance.
 
     The layer runs on the whole input. The reference is too expensive for that, so the loss covers only the last
@@ -55,11 +55,13 @@ def check(layer: Layer, x: Tensor, dtype: torch.dtype) -> float:
     exact = copy.deepcopy(layer).to(home).double()
     exact.backend = "reference"
     exact_x = x.detach()[samples].to(home).double().requires_grad_()
-    wanted = exact(exact_x, queries=(start, tokens))
+    wanted = exact(
+        exact_x, queries=(start, tokens), documents=None if documents is None else documents[samples].to(home)
+    )
     upstream = torch.randn_like(wanted)
     expected = [wanted, *torch.autograd.grad(wanted, [exact_x, *exact.parameters()], upstream)]
     with precision(x.device, dtype):
-        y = layer(x)[samples, start:]
+        y = layer(x, documents=documents)[samples, start:]
     x_grad, *grads = torch.autograd.grad(y, [x, *layer.parameters()], upstream.to(y))
     pairs = zip([y, x_grad[samples], *grads], expected, strict=True)
     errors = torch.stack([(found.to(home) - true).abs().max() / true.abs().max().clamp(1e-6) for found, true in pairs])

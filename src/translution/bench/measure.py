@@ -85,6 +85,12 @@ def matmul_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
     return lambda: torch.mm(a, b, out=out), 2.0 * size**3
 
 
+def onednn_step() -> tuple[Step, float]:
+    """The same in float32 through oneDNN, which on some processors is faster than `torch.mm`."""
+    a, b = torch.randn(2, 2048, 2048)
+    return partial(torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], ""), 2.0 * len(a) ** 3
+
+
 def peak_step(device: torch.device) -> tuple[Step, float] | None:
     """A loop of float32 multiply-adds at a CPU's peak rate, on PyTorch's threads, and its FLOPs. Else None."""
     if library.unsupported(device, torch.float32):

@@ -46,6 +46,23 @@ DECODING_COLUMNS = (
     Column("× faster than recomputing", "times_faster_than_recomputing", "{:.0f}".format),
     _ATTENTION,
 )
+STEP_COLUMNS = (
+    Column("model", "model", str, 20),
+    Column("input", "input", str, 22),
+    Column("precision", "precision", str),
+    Column("a step", "seconds", _time, 7),
+    Column("tokens/s", "tokens_per_second", "{:,.0f}".format),
+    Column("images/s", "images_per_second", "{:,.0f}".format),
+    Column("best GFLOP/s", "matmul_flops_per_second", lambda rate: f"{rate / 1e9:,.0f}"),
+    Column("of that", "share_of_matmul", "{:.0%}".format),
+)
+SAVING_COLUMNS = (
+    Column("mixer", "mixer", str, 28),
+    Column("input", "input", str, 24),
+    Column("with", "with", str, 16),
+    Column("time", "seconds", _time, 7),
+    Column("× as fast", "gain", "{:.2f}".format),
+)
 
 
 def print_table(columns: Iterable[Column], rows: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

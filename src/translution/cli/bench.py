@@ -13,14 +13,14 @@ from translution.formats import Format
 
 FORMAT = Format("translution-bench")
 
-Suite = Literal["layers", "depthwise", "shapes", "long", "options", "decoding", "scaling"]
+Suite = Literal["step", "savings", "layers", "depthwise", "shapes", "long", "options", "decoding", "scaling"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Check the layers against the reference, then time them beside the peak rate, attention and plain PyTorch."""
+    """Time whole training steps, and the layers once they agree with the reference, beside the peak rate."""
 
-    suite: tuple[Suite, ...] = ("layers", "long", "decoding")
+    suite: tuple[Suite, ...] = ("step", "layers", "long", "decoding")
     """The built-in cases to run."""
     mixer: str | None = None
     """Run one case of your own instead: this mixer, on the input that the next flags describe."""
@@ -46,8 +46,8 @@ class Options:
     """The backend of the Translution layers."""
     device: str = "cpu"
     """Such as cpu or cuda."""
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The layers' precision. Anything but float32 runs under autocast."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Anything but float32 runs under autocast. auto is what `train` takes for whole steps, and float32 for layers."""
     seconds: float = 3.0
     """About how long to time each case."""
     out: Path | None = None
@@ -64,6 +64,10 @@ def _own_case(options: Options, mixer: str) -> Case:
     )
 
 
+def _layer_precision(options: Options) -> str:
+    return "float32" if options.precision == "auto" else options.precision
+
+
 def _check(options: Options) -> None:
     usual, scaling = Options(), options.mixer is None and "scaling" in options.suite
     given = _own_case(options, "")
@@ -73,6 +77,8 @@ def _check(options: Options) -> None:
         raise ValueError("the flags that describe an input need --mixer, such as --mixer alpha")
     if not scaling and (options.mixers, (*options.tokens,), options.plot) != (usual.mixers, usual.tokens, usual.plot):
         raise ValueError("--mixers, --tokens and --plot need --suite scaling; --mixer runs one case of your own")
+    if options.precision == "float16" and options.mixer is None and "step" in options.suite:
+        raise ValueError("`train` takes no float16, so name the suites without step, as in --suite layers")
     if not options.tokens:
         raise ValueError("--tokens needs at least one length")
     for flag, path in (("--out", options.out), ("--plot", options.plot)):
@@ -92,7 +98,7 @@ def _run_scaling(options: Options, settings: dict[str, Any]) -> list[Any]:
     for case in cases:
         scaling.build(case, "meta")  # a mistake in any is named before all timing
     kind = "causal mixer" if options.causal else "mixer"
-    title = f"one {kind} at batch {options.batch_size}, dim {options.dim}, {options.precision}"
+    title = f"one {kind} at batch {options.batch_size}, dim {options.dim}, {_layer_precision(options)}"
     print(f"\nscaling: {title}\n")
     rows = table.print_table(table.SCALING_COLUMNS, scaling.run_scaling(cases, options.tokens, **settings))
     draw_scaling(rows, options.plot, title.capitalize())
@@ -106,12 +112,12 @@ def run(options: Options) -> None:
     import torch
 
     from translution import checks
-    from translution.bench import decoding, layers, measure
+    from translution.bench import decoding, layers, measure, savings, step
     from translution.training.world import choose_device
 
     checks.integer("--batch-size", options.batch_size)
-    device, dtype = choose_device(options.device), getattr(torch, options.precision)
-    about = {**measure.machine(device), "precision": options.precision}
+    device, dtype = choose_device(options.device), getattr(torch, _layer_precision(options))
+    about = {**measure.machine(device), "precision": _layer_precision(options)}
     print(", ".join(f"{name}: {value}" for name, value in about.items()))
     suites = SUITES if options.mixer is None else {"own": [_own_case(options, options.mixer)]}
     results: dict[str, Any] = {}
@@ -119,6 +125,19 @@ def run(options: Options) -> None:
     for suite in options.suite if options.mixer is None else suites:
         if suite == "scaling":
             results[suite] = _run_scaling(options, settings)
+            continue
+        if suite == "step":
+            print("\nstep: loading, forward, backward and Muon, as in `train`\n")
+            rows = step.run_steps(
+                backend=options.backend, device=device, precision=options.precision, seconds=options.seconds
+            )
+            results[suite] = table.print_table(table.STEP_COLUMNS, rows)
+            continue
+        if suite == "savings":
+            print("\nsavings: forward plus backward, against the same layer without\n")
+            results[suite] = table.print_table(
+                table.SAVING_COLUMNS, savings.run_savings(seconds=options.seconds, **settings)
+            )
             continue
         if suite == "decoding":
             print(f"\ndecoding: gpt-a, batch 1, up to {decoding.CONTEXT} tokens\n")
