@@ -88,6 +88,7 @@ def main() -> int:
     first: dict[str, Callable[[], Figures]] = {"compile": partial(compile_all, setup, processes)}
     if options.tests is not None:
         first["tests"] = partial(run_tests, options.tests, processes)
+    first["whole steps"] = partial(targets.whole_steps, setup)
     return 0 if run(setup, options.out, first) else 1
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from translution.bench import layers, measure
+from translution.bench import layers, measure, step
 from translution.bench.cases import Case, image
 from translution.models.create import create_model
 
@@ -134,6 +134,12 @@ def loss_curves(setup: Setup) -> Figures:
     learned = bool(expected[-20:].mean() < expected[0] / 2)  # two flat curves would agree and show nothing
     curves = {"triton": found.tolist(), "torch": expected.tolist()}
     return {"met": gap <= CURVE_GAP and learned, "gap": gap, "learned": learned, **curves}
+
+
+def whole_steps(setup: Setup) -> Figures:
+    """The target is for the last case, of dim 768 × 12."""
+    rows = [*step.run_steps(backend="auto", device=setup.device, precision="auto", seconds=setup.seconds)]
+    return {"met": rows[-1]["share_of_matmul"] >= 0.4, "rows": rows}
 
 
 TARGETS: dict[str, Callable[[Setup], Figures]] = {

@@ -7,11 +7,9 @@ import torch
 
 from translution.bench import measure
 from translution.models.build import build_empty
-from translution.training.memory import check_fits
-from translution.training.optimizers import make_optimizer
-from translution.training.parallel import materialise
-from translution.training.setup import RunSetup, make_setup, micro_batch_size
-from translution.training.step import compute_gradient, update
+from translution.training.planning.pace import Rehearsal
+from translution.training.setup import RunSetup, make_setup
+from translution.training.speed.process import memory_kept
 from translution.training.world import World
 
 TIMING_SECONDS = 2.0
@@ -49,35 +47,18 @@ def measure_cost(setup: RunSetup, rival: RunSetup | None, world: World) -> dict[
     """A step's seconds and peak bytes and, with a rival, its `pace`."""
     _trainer(setup, world)()  # whatever is loaded or compiled once is not this model's cost
     peak = measure.peak_bytes(lambda: _trainer(setup, world)(), world.device)
-    step = _trainer(setup, world)
-    seconds = measure.median_seconds({"own": step}, world.device, TIMING_SECONDS)["own"]
-    pace = None
-    if rival is not None:
-        budget = min(max(TIMING_SHARE * seconds * rival.steps, 4 * TIMING_SECONDS), 20 * TIMING_SECONDS)
-        pace = measure.median_ratio(step, _trainer(rival, world), world.device, budget)
+    with memory_kept():
+        step, pace = _trainer(setup, world), None
+        seconds = measure.median_seconds({"own": step}, world.device, TIMING_SECONDS)["own"]
+        if rival is not None:
+            budget = min(max(TIMING_SHARE * seconds * rival.steps, 4 * TIMING_SECONDS), 20 * TIMING_SECONDS)
+            pace = measure.median_ratio(step, _trainer(rival, world), world.device, budget)
     return {"step_seconds": seconds, "peak_bytes": peak, "pace": pace}
 
 
 def _trainer(setup: RunSetup, world: World) -> measure.Step:
     """Builds the model, takes a step so that the optimiser has its state, and returns what takes another."""
-    recipe, execution = setup.options.recipe, setup.options.execution
-    model = build_empty(setup.config, backend=execution.backend)
-    check_fits(model, setup.options, world, micro_batch_size(setup, world))
-    materialise(model, execution, world, seed=recipe.seed)
-    optimizer = make_optimizer(model, recipe, world.device)
-
-    def step() -> None:
-        batch = setup.batches.get(0)
-        _, norm = compute_gradient(
-            model,
-            *batch,
-            world,
-            pieces=execution.accumulate,
-            precision=recipe.precision,
-            kind=setup.data.kind,
-        )
-        update(model, optimizer, lr=0.0, norm=norm, clip=recipe.clip or 0)
-
+    step = Rehearsal(setup, world).step
     step()
     return step
 
