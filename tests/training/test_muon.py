@@ -97,5 +97,5 @@ def test_a_lean_models_parts_get_their_own_rates_and_only_its_matrices_decay():
     assert found.keys() == {*model.parameters()}
     assert found[model.blocks[0].mlp.up.weight] == (0.01, 0.1, False)
     assert found[model.blocks[0].mixer.near_weight] == (0.02, 0, False)
-    assert [found[part.weight] for part in (model.embedding, model.ngrams)] == [(0.3, 0, True), (0.08, 0, True)]
-    assert found[model.head.weight] == (0.025, 0, False)
+    assert [found[part.weight] for part in (model.embedding, model.ngrams)] == [(0.15, 0, True), (0.04, 0, True)]
+    assert found[model.head.weight] == (0.0125, 0, False)

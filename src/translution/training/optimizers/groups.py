@@ -6,15 +6,15 @@ from translution.models.base import Model
 from translution.training.optimizers.muon import hidden_matrices
 from translution.training.options import Recipe
 
-# A lean model's rates, as multiples of that of its blocks' matrices. The scheme is modded-nanogpt's and nanochat's.
-RATES = {"embedding": 30.0, "ngrams": 8.0, "head": 2.5, "rest": 2.0}
+# An lm's rates, as multiples of that of its blocks' matrices. The scheme is modded-nanogpt's and nanochat's.
+RATES = {"embedding": 15.0, "ngrams": 4.0, "head": 1.25, "rest": 2.0}
 BETAS = (0.8, 0.99)
 TABLES = ("embedding", "ngrams")  # of which a step reads few rows
 
 
 def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
     """Groups for `Optimizer`."""
-    if model.lean:
+    if model.lean and model.config.family == "gpt":
         return _lean_groups(model, recipe)
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
