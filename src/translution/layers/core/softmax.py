@@ -105,10 +105,10 @@ class SoftmaxMixer(Mixer):
         self.rope, self.backend = False, "auto"
 
     def attention_weights(
-        self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **others: Any
+        self, x: Tensor, *, mask: Tensor | None = None, grid: Grid | None = None, **source: Any
     ) -> Tensor:
         """The weights that `forward` uses, before dropout, as (batch, heads, queries, keys)."""
-        return self.forward(x, mask=mask, grid=grid, **others, extras=Extras(need_weights=True, dropout=False))[1]
+        return self.forward(x, mask=mask, grid=grid, **source, extras=Extras(need_weights=True, dropout=False))[1]
 
     def extra_repr(self) -> str:
         flags = {"causal": self.geometry.causal, "class_token": self.geometry.class_token, "rope": self.rope}
