@@ -31,5 +31,7 @@ if(TARGETS_X86_64)
   add_kernels(avx2 -mavx2 -mfma)
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavx512bf16 HAS_BFLOAT16)
-  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx2 -mfma $<$<BOOL:${HAS_BFLOAT16}>:-mavx512bf16>)
+  check_cxx_compiler_flag(-mamx-bf16 HAS_TILES)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx2 -mfma $<$<BOOL:${HAS_BFLOAT16}>:-mavx512bf16>
+    $<$<BOOL:${HAS_TILES}>:-mamx-tile> $<$<BOOL:${HAS_TILES}>:-mamx-bf16>)
 endif()

@@ -4,8 +4,8 @@
 
 #include "panel.h"
 #include "system.h"
-
-using Packed = std::uint32_t;  // two bfloat16 numbers
+#include "tiles.h"
+#include "transpose.h"
 
 // The AVX-512 library also runs on processors without these instructions, where `packs` is false.
 #if defined(__AVX512BF16__)
@@ -13,8 +13,11 @@ using Packed = std::uint32_t;  // two bfloat16 numbers
 
 template <class T> constexpr bool kCanPack = std::is_same_v<T, float>;
 
-// Only AMD's is known to be faster than two multiply-adds.
-inline bool has_fast_bfloat16() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+// Only AMD's dot product is known to be faster than two multiply-adds.
+inline Products fastest_products() {
+  if (!__builtin_cpu_supports("avx512bf16")) return kExact;
+  return ask_for_tiles() ? kByTiles : __builtin_cpu_is("amd") ? kByDots : kExact;
+}
 
 INLINE Vec<float> multiply_add(Vec<float> sum, Vec<Packed> lanes, Packed entry) {
   return _mm512_dpbf16_ps(sum, (__m512bh)lanes, (__m512bh)_mm512_set1_epi32(entry));
@@ -31,7 +34,7 @@ INLINE Vec<Packed> pack_across(Vec<float> a, Vec<float> b) {
 }
 #else
 template <class T> constexpr bool kCanPack = false;
-inline bool has_fast_bfloat16() { return false; }
+inline Products fastest_products() { return kExact; }
 Vec<Packed> pack_neighbours(Vec<float>, Vec<float>);
 Vec<Packed> pack_across(Vec<float>, Vec<float>);
 #endif
@@ -39,24 +42,42 @@ Vec<Packed> pack_across(Vec<float>, Vec<float>);
 // Whether a call's products use them. Narrow products would spend as long on packing.
 inline bool packs(const Call& call) {
   const bool suits = call.width_in >= 64 && call.width_in % 2 == 0 && call.width_out / call.heads % 2 == 0;
-  return call.bfloat16 && suits && call.width_out >= 2 * kLanes<float> && has_fast_bfloat16();
+  return kCanPack<float> && call.products != kExact && suits && call.width_out >= 2 * kLanes<float>;
 }
+
+inline bool uses_tiles(const Call& call) { return kHasTiles && call.products == kByTiles && packs(call); }
 
 // One thread's packed copies of a side's matrix and of a panel.
 class PackedOperands {
  public:
-  PackedOperands(Index in, Index out)
-      : in_(in), out_(out), by_input_(in * out / 2), by_output_(in * out / 2), strips_(std::max(in, out) * kPanel<float>) {}
+  const bool for_tiles;
 
-  // [input / 2][output]
+  explicit PackedOperands(const Call& call)
+      : for_tiles(uses_tiles(call)),
+        in_(call.width_in),
+        out_(call.width_out),
+        size_(in_ * out_ / 2),
+        spare_(for_tiles * kTileLines * std::max(in_, out_)),
+        by_input_(size_),
+        by_output_(size_ + spare_),
+        turned_(for_tiles * size_ + spare_),
+        strips_(std::max(in_, out_) * kPanel<float>) {
+    if (for_tiles) clear(by_output_.get() + size_, spare_), clear(turned_.get() + size_, spare_);
+  }
+
+  // [input / 2][output], or its transpose for tiles
   const Packed* by_input(const float* matrix) {
-    for (Index k = 0; matrix != sources_[0] && k < in_; k += 2) {
+    const bool is_new = std::exchange(sources_[0], matrix) != matrix;
+    for (Index k = 0; is_new && k < in_; k += 2) {
       each_vector(out_, kLanes<float>, [&](Index n) LAMBDA {
         const float* from = matrix + k * out_ + n;
         store(by_input_.get() + k / 2 * out_ + n, pack_across(load(from), load(from + out_)));
       });
     }
-    return sources_[0] = matrix, by_input_.get();
+    if (!for_tiles) return by_input_.get();
+    auto turned = [&](Index n) { return turned_.get() + n * in_ / 2; };
+    if (is_new) transpose<Packed>(in_ / 2, out_, [&](Index k) { return by_input_.get() + k * out_; }, turned);
+    return turned(0);
   }
 
   // [input][output / 2]
@@ -69,11 +90,13 @@ class PackedOperands {
 
   // The channels [first, last), until the next call.
   Strips<Packed> channels(const Strips<float> from, int vectors, Index first, Index last) const {
-    const auto to = Strips<Packed>::from(strips_.get(), (last - first) / 2);
+    const Index steps = (last - first) / 2, room = for_tiles ? round_up(steps, kTileLines) : steps;
+    const auto to = Strips<Packed>::from(strips_.get(), room);
     for (int v = 0; v < vectors; ++v) {
       for (Index c = first; c < last; c += 2) {
         store(to.at((c - first) / 2, v), pack_across(load(from.at(c, v)), load(from.at(c + 1, v))));
       }
+      for (Index step = steps; step < room; ++step) store(to.at(step, v), Vec<Packed>{});
     }
     return to;
   }
@@ -85,7 +108,7 @@ class PackedOperands {
     for (Index i = 0; i < count; i += size) visit(std::min(i, count - size));
   }
 
-  const Index in_, out_;
-  const Buffer<Packed> by_input_, by_output_, strips_;
+  const Index in_, out_, size_, spare_;  // tiles read past a matrix's end
+  const Buffer<Packed> by_input_, by_output_, turned_, strips_;
   const float* sources_[2] = {};
 };

@@ -20,10 +20,13 @@ struct Side {
   )
 };
 
+// How the tables' products may be taken: in the operands' own type, or rounded to bfloat16 for AVX-512 or for AMX.
+enum Products { kExact, kByDots, kByTiles };
+
 struct Call {
   SHARED(
     Index batch, heads, rows, width_in, width_out, threads, run_count, kept_lanes;
-    Index bfloat16;   // whether products may round their operands to it
+    Index products;   // kExact, or what `bfloat16_products` gave
     const Run* runs;  // sorted by row
     Side queries, keys;
     const void* pairs_in;  // (batch, heads, queries, keys)

@@ -1,4 +1,4 @@
-// α's dense branch in float32: weights = softmax(scale · (bias + q · kᵀ)) and out = weights · v, and their gradients.
+// α's dense branch, summed in float32: weights = softmax(scale · (bias + q · kᵀ)) and out = weights · v, and their gradients.
 // One head of one sample at a time, a few queries at a time, so that scores cross memory once in each direction.
 #pragma once
 
@@ -15,7 +15,7 @@ struct DenseCall {
     Index batch, heads, queries, keys, head_dim, threads;
     double scale;
     View q, k, v;
-    View weights;       // forward, they replace the bias
+    View weights;       // float32. Forward, they replace the bias.
     View out;           // written forward. Backward: its gradient, read.
     View allowed;       // forward: bytes, or null for all pairs
     View weights_grad;  // backward. The bias's gradient replaces it.
@@ -56,13 +56,12 @@ class DenseWorker {
       const Index count = std::min(kQueryBlock, call_.queries - first);
       const Index keys = keys_in_use<float>(call_.weights, first, count);
       against_keys(call_.out, first, count, keys);
+      const float* weights = line(call_.weights, first);
+      multiply<true>(lines_.get(), width_, width_, weights, call_.weights.strides[2], 1, count, keys, v_grad_.get());
       for (Index i = 0; i < count; ++i) softmax_backward(first + i, scores_.get() + i * keys_, keys);
       over_keys(first, count, keys, call_.q_grad);
       pack(call_.q, first, count, lines_.get());
       multiply<true>(lines_.get(), width_, width_, scores_.get(), keys_, 1, count, keys, k_grad_.get());
-      pack(call_.out, first, count, lines_.get());
-      const float* weights = line(call_.weights, first);
-      multiply<true>(lines_.get(), width_, width_, weights, call_.weights.strides[2], 1, count, keys, v_grad_.get());
     }
     unpack(k_grad_.get(), 0, call_.keys, call_.k_grad);
     unpack(v_grad_.get(), 0, call_.keys, call_.v_grad);
@@ -77,7 +76,8 @@ class DenseWorker {
   void begin(Index b, Index h, const View& to_turn, const View& to_pack) {
     b_ = b, h_ = h;
     auto turned = [&](Index d) { return turned_.get() + d * keys_; };
-    transpose<float>(call_.keys, call_.head_dim, [&](Index j) { return line(to_turn, j); }, turned);
+    pack(to_turn, 0, call_.keys, packed_.get());
+    transpose<float>(call_.keys, call_.head_dim, [&](Index j) { return packed_.get() + j * width_; }, turned);
     pack(to_pack, 0, call_.keys, packed_.get());
   }
 
@@ -103,10 +103,10 @@ class DenseWorker {
     return used;
   }
 
-  // scores = view's lines · turnedᵀ
+  // scores = view's lines · turnedᵀ. The lines stay in lines_.
   void against_keys(const View& view, Index first, Index count, Index keys) const {
-    const float* lines = line(view, first);
-    multiply<false>(turned_.get(), keys_, keys, lines, 1, view.strides[2], call_.head_dim, count, scores_.get());
+    pack(view, first, count, lines_.get());
+    multiply<false>(turned_.get(), keys_, keys, lines_.get(), 1, width_, call_.head_dim, count, scores_.get());
   }
 
   // view's lines = scores · packed

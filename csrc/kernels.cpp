@@ -87,7 +87,8 @@ EXPORT void lend_threads(decltype(OpenMp::parallel) parallel, int (*thread_num)(
   lent_openmp = {parallel, thread_num, num_threads};
 }
 
-EXPORT int fast_bfloat16() { return has_fast_bfloat16(); }
+// On a processor with AMX, this asks Linux for the use of its tiles.
+EXPORT int bfloat16_products() { return fastest_products(); }
 
 EXPORT double multiply_adds(Index rounds, Index threads) { return run_multiply_adds(rounds, threads); }
 
@@ -95,7 +96,7 @@ EXPORT double multiply_adds(Index rounds, Index threads) { return run_multiply_a
 EXPORT const char* fields(const char* name) {
 #define FIELDS_OF(Struct) \
   if (!std::strcmp(name, #Struct)) return Struct::kFields;
-  FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(Rows) FIELDS_OF(PointCall)
+  FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(PointCall)
   FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(LayerStepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
   FIELDS_OF(MatmulCall) FIELDS_OF(Matrices) FIELDS_OF(NormCall) FIELDS_OF(ActivationCall) FIELDS_OF(CrossEntropyCall)
   return nullptr;

@@ -136,6 +136,7 @@ void run_call(const Call& call) {
       if (index == 0) pairs.clear_output(part);
     });
     in_parallel(parts, [&](Index part) {
+      const TilesInUse tiles(uses_tiles(call));
       const Index first = index * panels + count_panels<T>(call, block.samples, cuts[part]);
       run_panels<T, Kernel>(call, workers[part], pairs, block, cuts[part], cuts[part + 1], first, total);
     });

@@ -11,6 +11,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define LAMBDA __attribute__((always_inline))
 // Unrolls a loop of fixed length, so that its arrays stay in registers.
 #if defined(__clang__)

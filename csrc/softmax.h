@@ -36,6 +36,24 @@ INLINE Vec<float> exp_negative(Vec<float> x) {
   return keep<float>(~(Mask<float>)(x < -87.f), sum * (Vec<float>)(((Bits)shifted + 127) << 23));
 }
 
+// The larger of each lane, and b's where either is NaN. GCC does not find the one instruction for a constant.
+INLINE Vec<float> larger(Vec<float> a, Vec<float> b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (kBytes == 32) return _mm256_max_ps(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+// 2^x for x ≤ 0, to about two units in the last place, and exactly 0 from −126.5 down. The polynomial is a minimax fit.
+INLINE Vec<float> exp2_negative(Vec<float> x) {
+  constexpr float kRound = 12582912.f + 127;  // adding it leaves the nearest integer's exponent in the low bits
+  x = larger(Vec<float>{} - 127, x);
+  const Vec<float> shifted = x + kRound, r = x - (shifted - kRound);
+  Vec<float> sum = r * 1.32647273e-3f + 9.67151299e-3f;
+  UNROLL for (float term : {5.55073358e-2f, 0.240222424f, 0.693147004f, 1.f}) sum = sum * r + term;
+  return sum * (Vec<float>)((Vec<std::uint32_t>)shifted << 23);
+}
+
 // `row` has room up to a whole vector.
 inline void softmax_in_place(float* row, Index keys) {
   constexpr int L = kLanes<float>;

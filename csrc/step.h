@@ -138,8 +138,8 @@ inline void run_layer_step(const LayerStepCall& c) {
   std::vector<float> scratch(2 * s.batch * (inner + width));
   float *q = scratch.data(), *dense = q + s.batch * inner, *narrow_q = dense + s.batch * inner;
   float* narrow = narrow_q + s.batch * width;
-  s.q = {q, {inner, s.head_dim, 0}}, s.narrow_q = {narrow_q, {width, 0, 0}};
-  s.out = {dense, {inner, 0, 0}}, s.narrow_out = {narrow, {width, 0, 0}};
+  s.q = {q, {inner, s.head_dim, 0}, false}, s.narrow_q = {narrow_q, {width, 0, 0}, false};
+  s.out = {dense, {inner, 0, 0}, false}, s.narrow_out = {narrow, {width, 0, 0}, false};
   auto shared = [&](Index part, const float* x, Index in, const float* weight, Index rows, auto emit) {
     linear(x, s.batch, in, weight, rows * part / parts, rows * (part + 1) / parts, emit);
   };

@@ -16,6 +16,7 @@ class TableGradient {
         sums_(out_ * staging.padded_width),
         grads_(out_ * kMostLanes),
         packs_(packs(call)),
+        uses_tiles_(uses_tiles(call)),
         packed_(packs_ ? (out_ + kPanel<T>) * kMostLanes : 0) {}
 
   // Where the next panel's gradient goes, before `add`.
@@ -62,7 +63,11 @@ class TableGradient {
         auto emit = [sums = sums_.get() + k, stride](Index n, int v, Vec<T> sum) LAMBDA {
           add_to(sums + n * stride + v * L, sum);
         };
-        product<T, vectors()>(left(k, vectors()), right, steps, 0, out_, emit);
+        const auto lines = left(k, vectors());
+        if constexpr (std::is_same_v<decltype(right(0, 0)), Packed*>) {
+          if (uses_tiles_) return product_by_tiles<vectors()>(lines, right, steps, 0, out_, emit);
+        }
+        product<T, vectors()>(lines, right, steps, 0, out_, emit);
       });
     }
   }
@@ -82,6 +87,7 @@ class TableGradient {
 
   // Two lanes are a step. An odd one out goes with zeros.
   void multiply_packed(Index lanes) const {
+    const Index steps = (lanes + 1) / 2;
     Packed *lines = packed_.get(), *grads = lines + kMostLanes * kPanel<T>;
     for (Index m = 0; m < lanes; m += 2 * L) {
       const T *low = grads_.get() + m * out_, *high = Index(m + L) < lanes ? low + L * out_ : low;
@@ -99,9 +105,10 @@ class TableGradient {
           store(lines + m / 2 * kPanel<T> + v * L, pack_across(load(from + offsets_[m]), second));
         }
       }
+      if (uses_tiles_) clear(lines + steps * kPanel<T>, (round_up(steps, kTileLines) - steps) * kPanel<T>);
       return [lines](Index m, int v) LAMBDA { return lines + m * kPanel<T> + v * L; };
     };
-    add_products((lanes + 1) / 2, left, [grads, strip = out_ * L](std::size_t m, Index n) LAMBDA {
+    add_products(steps, left, [grads, strip = out_ * L](std::size_t m, Index n) LAMBDA {
       return grads + m / L * strip + m % L + n * L;
     });
   }
@@ -109,7 +116,7 @@ class TableGradient {
   const Index in_, out_;
   const Staging<T>& staging_;
   const Buffer<T> sums_, grads_;
-  const bool packs_;
+  const bool packs_, uses_tiles_;
   const Buffer<Packed> packed_;
   T* stored_ = nullptr;
   Index lanes_ = 0, offsets_[kMostLanes + kLanes<T>];  // of each waiting lane's line

@@ -5,27 +5,38 @@
 
 #include "simd.h"
 
-// Interleaves the lanes of a and b from lane kFrom on.
-template <class S, int kFrom, int... I>
+// Within each block of kBlock lanes, interleaves the lower or the upper halves of a and b, kUnit lanes at a time.
+template <class S, int kBlock, int kUnit, int kUpper, int... I>
 INLINE typename S::Vec zip(typename S::Vec a, typename S::Vec b, std::integer_sequence<int, I...>) {
   constexpr int L = sizeof...(I);
+#define SOURCE (I / kBlock * kBlock + kUpper * kBlock / 2 + I % kBlock / kUnit / 2 * kUnit + I % kUnit + I / kUnit % 2 * L)
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kFrom + I / 2 + I % 2 * L)...);
+  return __builtin_shufflevector(a, b, SOURCE...);
 #else
-  return __builtin_shuffle(a, b, typename S::Mask{(kFrom + I / 2 + I % 2 * L)...});
+  return __builtin_shuffle(a, b, typename S::Mask{SOURCE...});
 #endif
+#undef SOURCE
 }
 
+// AVX2 shuffles in one instruction only within the halves of a vector, so it transposes those and then swaps them.
 template <class S, int L>
 INLINE void transpose_square(typename S::Vec (&rows)[L]) {
   constexpr auto lanes = std::make_integer_sequence<int, L>{};
-  UNROLL for (int round = 0; round < __builtin_ctz(L); ++round) {
+  constexpr int B = sizeof rows[0] == 32 ? L / 2 : L;
+  UNROLL for (int round = 0; round < __builtin_ctz(B); ++round) {
     typename S::Vec next[L];
     UNROLL for (int i = 0; i < L / 2; ++i) {
-      next[2 * i] = zip<S, 0>(rows[i], rows[i + L / 2], lanes);
-      next[2 * i + 1] = zip<S, L / 2>(rows[i], rows[i + L / 2], lanes);
+      const int from = i / (B / 2) * B + i % (B / 2);
+      next[2 * i] = zip<S, B, 1, 0>(rows[from], rows[from + B / 2], lanes);
+      next[2 * i + 1] = zip<S, B, 1, 1>(rows[from], rows[from + B / 2], lanes);
     }
     UNROLL for (int i = 0; i < L; ++i) rows[i] = next[i];
+  }
+  if constexpr (B < L) {
+    UNROLL for (int i = 0; i < B; ++i) {
+      const typename S::Vec a = rows[i], b = rows[i + B];
+      rows[i] = zip<S, L, B, 0>(a, b, lanes), rows[i + B] = zip<S, L, B, 1>(a, b, lanes);
+    }
   }
 }
 

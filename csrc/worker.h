@@ -29,7 +29,7 @@ class SideWorker {
         panel_(panel),
         gathered_(staging.width),
         to_scatter_(staging.width),
-        packed_(has_table() && packs(call) ? std::make_unique<PackedOperands>(in_, out_) : nullptr) {}
+        packed_(has_table() && packs(call) ? std::make_unique<PackedOperands>(call) : nullptr) {}
 
   bool has_table() const { return staging_.side.table; }
 
@@ -64,6 +64,9 @@ class SideWorker {
     };
     const T *table = matrix(panel_.row), *ahead = matrix(panel_.row_ahead);
     if constexpr (kCanPack<T>) {
+      if (packed_ && packed_->for_tiles) {
+        return by_tiles<V>(packed_->channels(inputs, V, 0, in_), packed_->by_input(table), in_ / 2, in_ / 2, first, last, emit);
+      }
       if (packed_) return multiply(packed_->channels(inputs, V, 0, in_), packed_->by_input(table), in_ / 2, in_twos(ahead));
     }
     multiply(inputs, table, in_, ahead);
@@ -87,7 +90,9 @@ class SideWorker {
     if constexpr (kCanPack<T>) {
       if (packed_) {
         const Strips<Packed> g = packed_->channels(grad, V, first, last);
-        return multiply(g, packed_->by_output(table) + first / 2, out_ / 2, (last - first) / 2, in_twos(ahead));
+        const Packed* matrix = packed_->by_output(table) + first / 2;
+        if (packed_->for_tiles) return by_tiles<V>(g, matrix, out_ / 2, (last - first) / 2, 0, in_, emit);
+        return multiply(g, matrix, out_ / 2, (last - first) / 2, in_twos(ahead));
       }
     }
     multiply(grad.from_channel(first), table + first, out_, last - first, ahead);
@@ -99,6 +104,13 @@ class SideWorker {
  private:
   static const double* in_twos(const float* data) { return reinterpret_cast<const double*>(data); }  // only to prefetch
   const T* matrix(Index row) const { return static_cast<const T*>(staging_.side.table) + row * in_ * out_; }
+
+  // `matrix` is [column][step], with columns `stride` apart.
+  template <int V, class Emit>
+  static INLINE void by_tiles(const Strips<Packed> x, const Packed* matrix, Index stride, Index steps, Index first, Index last, Emit emit) {
+    auto left = [x](Index step, int v) LAMBDA { return x.at(step, v); };
+    product_by_tiles<V>(left, [=](Index step, Index column) LAMBDA { return matrix + column * stride + step; }, steps, first, last, emit);
+  }
 
   template <int V, class Emit>
   static INLINE void read(const Strips<T> from, Index first, Index last, Emit emit) {

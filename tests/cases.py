@@ -1,11 +1,14 @@
 """Random layer options, and the comparison with the float64 reference, for the tests of every backend."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
 from translution import AlphaTranslution, Translution
+from translution.ops import library
 from translution.ops.pairs.definition import Form
 
 SUBSETS = ["", "q", "k", "v", "qk", "qv", "kv", "qkv"]
@@ -78,6 +81,30 @@ def assert_matches_reference(layer, x, backend, **call):
     expected = results(layer, x, "reference", torch.float64, **call)
     assert_agrees(results(layer, x, backend, torch.float64, **call), expected, 1e-11)
     assert_agrees(results(layer, x, backend, torch.float32, **call), expected, 2e-5)
+
+
+def assert_autocast_matches_reference(layer, x, **call):
+    """The backward pass runs outside autocast, as PyTorch advises."""
+    expected, layer = results(layer, x, "reference", torch.float64, **call), copy.deepcopy(layer)
+    layer.__class__ = type("Narrow", (type(layer),), {"forward": torch.autocast("cpu")(type(layer).forward)})
+    found = results(layer, x, "native", **call)
+    assert found["y"].dtype == torch.bfloat16
+    for name, wanted in expected.items():
+        assert (found[name] - wanted).norm() <= 0.015 * wanted.norm(), name
+
+
+@contextmanager
+def kernels_run():
+    """Lists the kernels that are called, by name."""
+    ran, kernels = [], library.kernels()
+
+    class Watched:
+        def __getattr__(self, name):
+            ran.append(name)
+            return getattr(kernels, name)
+
+    with mock.patch.object(library, "kernels", return_value=Watched()):
+        yield ran
 
 
 def run_job(backend, job, plan, heads, weights=None, xq=None, xk=None, tq=None, tk=None):

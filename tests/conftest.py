@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from translution.cli import main
 from translution.ops import library
+from translution.ops.pairs import native
 
 # So that `--precision auto` means float32 on every processor, in child processes too. Tests ask for bfloat16 by name.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
@@ -28,6 +29,15 @@ def instruction_set(request, monkeypatch):
     library.kernels.cache_clear()
     yield
     library.kernels.cache_clear()
+
+
+@pytest.fixture(params=["fastest", "dots"])
+def products(request, instruction_set, monkeypatch):
+    """The ways to multiply bfloat16. A processor with AMX also has the dot products that AMD's use."""
+    if request.param == "dots":
+        if library.kernels().bfloat16_products() != native.BY_TILES:
+            pytest.skip("needs AMX, or the emulated build")
+        monkeypatch.setattr(native, "bfloat16_products", lambda _: native.BY_DOTS)
 
 
 @pytest.fixture

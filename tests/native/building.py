@@ -30,10 +30,12 @@ def build_kernels(folder, *settings):
     run(program, "--build", folder, "--parallel", "2")
 
 
-def run_kernel_tests(folder, **environment):
+def run_kernel_tests(folder, *options, **environment):
     command = sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", "-p", "native.building"
+    command += options
     done = run(*command, "-m", "not slow", "tests/ops", "tests/native", TRANSLUTION_KERNELS=folder, **environment)
     assert " passed" in done.stdout
+    return done.stdout
 
 
 def pytest_collection_modifyitems(items):

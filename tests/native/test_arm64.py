@@ -15,6 +15,7 @@ from cases import assert_matches_reference, layers
 from native.building import ROOT, build_kernels, needs, run
 from native.test_kernels import check_every_kernel
 from translution.ops import library
+from translution.ops.pairs import native
 
 COMPILER = "aarch64-linux-gnu-g++"
 pytestmark = [pytest.mark.slow, needs(COMPILER, "qemu-aarch64")]
@@ -46,6 +47,9 @@ class Emulated:
         self.process, self.fields = process, library.libraries()["baseline"].fields
         self.storages, self.called = {}, set()
         vars(self).update({name: partial(self.call, name) for name in KERNELS})
+
+    def bfloat16_products(self):
+        return native.EXACT
 
     def note(self, tensor):
         """Replaces `Tensor.data_ptr`."""

@@ -1,6 +1,7 @@
 """The kernels under AddressSanitizer, and wheels built with Clang, with a compiler that fails, and with none."""
 
 import os
+import platform
 import sys
 import zipfile
 
@@ -27,6 +28,11 @@ def build_wheel(folder, **environment):
     return run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT, **environment)
 
 
+def sanitizer():
+    libraries = [run("g++", f"-print-file-name={name}").stdout.strip() for name in ("libasan.so", "libstdc++.so")]
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
 def first_run(folder):
     """What the layers of the wheel in this folder print as warnings."""
     (wheel,) = folder.glob("translution-*-py3-none-*.whl")
@@ -44,8 +50,21 @@ def first_run(folder):
 def test_kernels_under_address_sanitizer(tmp_path):
     build_kernels(tmp_path, "-DTRANSLUTION_SANITIZE=ON", "-DCMAKE_CXX_COMPILER=g++")
     assert b"__asan_report" in (tmp_path / "libbaseline.so").read_bytes()
-    libraries = [run("g++", f"-print-file-name={name}").stdout.strip() for name in ("libasan.so", "libstdc++.so")]
-    run_kernel_tests(tmp_path, LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS="detect_leaks=0")
+    run_kernel_tests(tmp_path, **sanitizer())
+
+
+@needs("g++", "clang++")
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="emulates Linux on x86-64")
+def test_avx512_and_amx_on_emulated_instructions(tmp_path):
+    """The source is the same, but for the compiler's header. The sanitizer sees the tiles' loads, as they use memcpy.
+
+    GCC takes minutes over vectors that are wider than the processor's.
+    """
+    header, source = ROOT / "tests/native/emulated/immintrin.h", ROOT / "csrc/kernels.cpp"
+    flags = ["-std=c++17", "-O1", "-w", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
+    run("clang++", *flags, "-I", header.parent, "-include", header, source, "-o", tmp_path / "libbaseline.so")
+    report = run_kernel_tests(tmp_path, "-k", "bfloat16 or every_kernel or random_attention", "-rs", **sanitizer())
+    assert "needs AMX" not in report
 
 
 @needs("clang++")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from cases import assert_agrees, assert_matches_reference, results
+from cases import assert_agrees, assert_autocast_matches_reference, assert_matches_reference, results
 from translution import AlphaTranslution, PointTranslution, Translution, create_mixer
 from translution.layers.core.cache import Cache
 from translution.ops import library
@@ -26,6 +26,9 @@ def check_every_kernel():
         (create_mixer("depthwise", 48, 2, 150, causal=True), (3, 150, 48), {}),
     ]:
         assert_matches_reference(layer, torch.randn(shape), "native", **call)
+    for mixer in ("depthwise:max_distance=20", "alpha"):
+        layer, documents = create_mixer(mixer, 54, 3, 70, causal=True), torch.arange(70).expand(3, -1) // 45
+        assert_autocast_matches_reference(layer, torch.randn(3, 70, 54), documents=documents)
     for mixer in ("alpha", "alpha:sharing=clip,radius=2", "alpha:rope=true", "depthwise"):
         layer, x, cache = create_mixer(mixer, 40, 2, 12, causal=True), torch.randn(3, 12, 40), Cache()
         with torch.no_grad():

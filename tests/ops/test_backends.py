@@ -111,7 +111,7 @@ def test_dense_branch(instruction_set, tokens, head_dim, mask_shape, spread):
     ("dim", "head_dim", "batch", "relative"),
     [(64, 16, 1, "qkv"), (70, 18, 3, "kv"), (100, 50, 16, "qkv"), (98, 22, 131, "qkv"), (65, 32, 5, "qkv")],
 )
-def test_bfloat16_products(instruction_set, threads, dim, head_dim, batch, relative):
+def test_bfloat16_products(products, threads, dim, head_dim, batch, relative):
     """With whole numbers nothing is rounded, so the result is exact whichever instructions run."""
     threads(3)
     geometry = Geometry.create((3, 3), class_token=True)
@@ -133,12 +133,12 @@ def test_bfloat16_products(instruction_set, threads, dim, head_dim, batch, relat
         assert torch.equal(found, expected)
 
 
-def test_bfloat16_instructions_run_where_they_are_fast(instruction_set):
+def test_bfloat16_instructions_run_where_they_are_fast(products):
     """They round the table, which the float32 ones do not."""
     geometry, x, table = Geometry.create(9), torch.ones(4, 9, 64).bfloat16(), torch.ones(17, 64, 64)
     table[:, :32], table[:, 32:] = 1 + 2**-10, -1
     found = values_by(native, plan_pairs(geometry, geometry.all_pairs((9,))), x[:, None, :, :9].contiguous(), x, table)
-    assert found.unique().tolist() == [0 if library.kernels().fast_bfloat16() else 9 / 32]
+    assert found.unique().tolist() == [0 if library.kernels().bfloat16_products() else 9 / 32]
 
 
 @pytest.mark.parametrize("budget", [0, 100_000, native.MOST_KEPT])

@@ -5,9 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cases import assert_agrees, assert_matches_reference, results
+from cases import assert_agrees, assert_matches_reference, kernels_run, results
 from translution import DepthwiseTranslution, create_mixer
-from translution.ops import library
 
 MIXERS = ["depthwise", "attention:position=rope,taps=3", "attention:position=rope", "attention"]
 
@@ -61,17 +60,10 @@ def test_rope_stays_exact_far_along_a_sequence():
     ("mixer", "calls"), [("depthwise", (4, 2)), (MIXERS[1], (2, 2)), (MIXERS[2], (2, 2)), ("attention", (0, 2))]
 )
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_which_kernels_run(mixer, calls, backend, threads, monkeypatch):
-    ran, kernels = [], library.kernels()
-
-    class Watched:
-        def __getattr__(self, name):
-            ran.append(name)
-            return getattr(kernels, name)
-
+def test_which_kernels_run(mixer, calls, backend, threads):
     threads(1)
-    monkeypatch.setattr(library, "kernels", Watched)
-    results(create_mixer(mixer, 8, 2, (3, 3), class_token=True), torch.randn(2, 10, 8), backend)
+    with kernels_run() as ran:
+        results(create_mixer(mixer, 8, 2, (3, 3), class_token=True), torch.randn(2, 10, 8), backend)
     assert (ran.count("window"), ran.count("attention")) == (calls if backend == "auto" else (0, 0))
 
 

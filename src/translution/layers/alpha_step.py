@@ -46,7 +46,7 @@ def decode(layer: Any, call: Call) -> Tensor | None:
         return None
 
     x, y, pointers = x.contiguous(), x.new_empty(batch, 1, dim), [weight.data_ptr() for weight in weights]
-    views = [(start + 4 * held[1] * strides[2], strides) for start, strides in map(native.view, held[0])]
+    views = [(start + 4 * held[1] * strides[2], strides) for start, strides, _ in map(native.view, held[0])]
     sizes = batch, heads, heads // layer.kv_heads, len(key_rows), layer.head_dim, layer.rank, rows
     attention = *sizes, torch.get_num_threads(), layer.head_dim**-0.5 / 2, address, *pointers[:3], (), (), *views
     arguments = library.struct("LayerStepCall")(attention, dim, x.data_ptr(), *pointers[3:], y.data_ptr())

@@ -72,7 +72,7 @@ class Near(TokenMixer):
         first, outputs = seen - held, (held + start, held + stop)
         sees = None if mask is None or mask.ndim == 2 else lambda query, key: mask[:, first + query, first + key]
         window = Window(self.stencil, sizes, outputs, (self.dim,), sees=sees, backend=self.backend, documents=documents)
-        return window_sum(x, self.near_weight, window, base=gate.new_zeros(self.dim).expand_as(gate), gate=gate)[0]
+        return window_sum(x, self.near_weight, window, gate=gate)[0]
 
     def why_not(self, ability: str) -> str:
         return "that token has no neighbours; use pool='mean'"

@@ -61,6 +61,11 @@ def disagreement(
 @cache
 def _first_use(device: torch.device, dtype: torch.dtype) -> str | None:
     """Triton's kernels are compiled here, by whichever Triton, for whichever card, so they are checked here too."""
+    return disagreement_on_pairs(triton.run, device, dtype)
+
+
+def disagreement_on_pairs(tested: Computation, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What a backend's `run` gets wrong in any job, or None."""
     geometry = Geometry.create(2, class_token=True)
     plan = plan_pairs(geometry, geometry.all_pairs(geometry.grid))
 
@@ -71,4 +76,4 @@ def _first_use(device: torch.device, dtype: torch.dtype) -> str | None:
         return [x for form in forms for x in run(form) if x is not None]
 
     shapes = [(16, 2, 3, 3), *[(16, 3, 64)] * 2, *[(geometry.rows, 64, 64)] * 2]
-    return disagreement(partial(every_job, triton.run), partial(every_job, portable.run), shapes, device, dtype)
+    return disagreement(partial(every_job, tested), partial(every_job, portable.run), shapes, device, dtype)

@@ -19,6 +19,14 @@ def takes(backend: str, dtypes: tuple[torch.dtype, ...], first: Tensor, *others:
     return backend in ("auto", "native") and dtype in dtypes and library.unsupported(_CPU, dtype) is None
 
 
+def takes_mixed(backend: str, *tensors: Tensor | None) -> bool:
+    """As `takes`, for a kernel that reads each operand as either float32 or bfloat16."""
+    for x in tensors:
+        if x is not None and (x.dtype not in FLOAT32_OR_BFLOAT16 or not x.is_cpu):
+            return False
+    return backend in ("auto", "native") and library.unsupported(_CPU, torch.float32) is None
+
+
 def threads_for(entries: int) -> int:
     """A second thread costs more than a few thousand entries do."""
     return torch.get_num_threads() if entries >= 2**14 else 1
@@ -28,10 +36,10 @@ def address(x: Tensor | None) -> int | None:
     return None if x is None else x.data_ptr()
 
 
-def view(x: Tensor) -> tuple[int, tuple[int, ...]]:
+def view(x: Tensor) -> tuple[int, tuple[int, ...], bool]:
     """A `View` of (batch, heads, tokens, width), or of (batch, tokens, width). The last axis must be contiguous."""
     strides = x.stride()
-    return x.data_ptr(), strides[:3] if len(strides) == 4 else (strides[0], 0, strides[1])
+    return x.data_ptr(), strides[:3] if len(strides) == 4 else (strides[0], 0, strides[1]), x.dtype == torch.bfloat16
 
 
 def last_contiguous(x: Tensor) -> Tensor:

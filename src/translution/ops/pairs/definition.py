@@ -11,6 +11,7 @@ pairs and rows. Its results are contiguous, and none is a view.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from translution.geometry import PairPlan
@@ -27,11 +28,16 @@ JOBS = {
 }
 
 
+def weights_dtype(activations: torch.dtype, device: torch.device) -> torch.dtype:
+    """Beside bfloat16 on a CPU, scores and weights stay float32."""
+    return torch.float32 if activations == torch.bfloat16 and device.type == "cpu" else activations
+
+
 class Form(NamedTuple):
     """`weights` is (batch, heads, queries, keys), an input (batch, tokens, in), and a table (rows, in, out).
 
     A side without a table is `out` wide. An operand whose gradient alone is taken may be None. The rest are checked,
-    contiguous and not empty. Activations share one dtype. Under autocast a table has another.
+    contiguous and not empty. The inputs share one dtype. Under autocast a table has another, and so may `weights`.
     """
 
     job: str
@@ -46,6 +52,10 @@ class Form(NamedTuple):
     @property
     def wanted(self) -> list[int]:
         return [place for place in JOBS[self.job] if place < TQ or self.operands[place] is not None]
+
+    def dtype(self, place: int) -> torch.dtype:
+        x = self.operands[XK if self.operands[place] is None else place]
+        return weights_dtype(x.dtype, x.device) if place == WEIGHTS and self.operands[place] is None else x.dtype
 
     def shape(self, place: int) -> Sequence[int]:
         if self.operands[place] is not None:

@@ -47,7 +47,7 @@ def _add_row(operands: list[Any], grads: list[Any], inside: Tensor, heads: int, 
         else:
             dots = torch.einsum("bhqd,hid->bhqi", vectors(QUERIES), moved).flatten(1, 2) @ xk.mT
         torch.where(inside, dots.view(grads[WEIGHTS].shape), grads[WEIGHTS], out=grads[WEIGHTS])
-    box: Any = None if operands[WEIGHTS] is None else operands[WEIGHTS].where(inside, 0)
+    box: Any = None if operands[WEIGHTS] is None else operands[WEIGHTS].to(xk.dtype).where(inside, 0)
     for side in [side for side in (QUERIES, KEYS) if grads[XQ + side] is not None]:
         if side == QUERIES and moved is not None:
             grad = torch.einsum("bhqi,hid->bhqd", (box.flatten(1, 2) @ xk).unflatten(1, (heads, -1)), moved)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from translution.geometry import Geometry, Region
 from translution.geometry.plan import PairPlan, Workload, plan_pairs
+from translution.ops.pairs.definition import WEIGHTS, weights_dtype
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _CPU_CALL_COST, _GPU_CALL_COST = 3e6, 1e9
@@ -53,7 +54,8 @@ def _checked(operands: Any, heads: int, text: str, numbers: tuple[int, ...]) -> 
         shape, dtype, device = operand or (expected, keys_dtype, keys_device)
         if shape != expected:
             raise ValueError(f"{name} must have shape {expected}, got {tuple(shape)}")
-        if dtype not in _FLOATS or not (name.endswith("table") or dtype == keys_dtype):
+        wider = name == _NAMES[WEIGHTS] and dtype == weights_dtype(keys_dtype, keys_device)
+        if dtype not in _FLOATS or not (name.endswith("table") or dtype == keys_dtype or wider):
             raise TypeError(f"{name} must be {keys_dtype if keys_dtype in _FLOATS else 'floating point'}, got {dtype}")
         if device != keys_device:
             raise ValueError(f"{name} must be on {keys_device}, got {device}")

@@ -22,11 +22,9 @@ def supports(problem: Problem) -> bool:
     q, tensors = problem.q, problem.tensors
     if q is None or problem.xq is None or problem.dropout or problem.need_weights or problem.pairs.bias is not None:
         return False
-    if not are_real(*tensors) or torch.is_autocast_enabled("cpu") or q.shape[2] < _FEWEST_QUERIES:
+    if not are_real(*tensors) or q.shape[2] < _FEWEST_QUERIES:
         return False
-    return q.shape[0] * q.shape[1] >= torch.get_num_threads() and native.takes(
-        problem.backend, native.FLOAT32, *tensors
-    )
+    return q.shape[0] * q.shape[1] >= torch.get_num_threads() and native.takes_mixed(problem.backend, *tensors)
 
 
 def attend(problem: Problem) -> Attended:
@@ -34,7 +32,8 @@ def attend(problem: Problem) -> Attended:
     k, v, (queries, keys) = repeat_heads(k, heads), repeat_heads(v, heads), pairs.region.shape
     if [q.shape, k.shape, v.shape] != (shapes := [(len(xq), heads, n, q.shape[3]) for n in (queries, keys, keys)]):
         raise ValueError(f"q, k and v must have the shapes {shapes}, got {[q.shape, k.shape, v.shape]}")
-    narrow = [None if x is None else x.contiguous() for x in (xq, *others)]
+    narrow = [None if x is None else pairwise.autocast(x).contiguous() for x in (xq, *others[:2])]
+    narrow += [None if table is None else table.contiguous() for table in others[2:]]
     return Attended(*_attend(q, k, v, *narrow, Problem(pairs, heads, scale, backend="native")))
 
 

@@ -61,7 +61,8 @@ def attend(problem: Problem) -> Attended:
 
     # With the extra key first, and the queries moved up by the band, the causal mask is the usual one.
     k, v = (torch.cat([extra, x[:, :, : tokens - band]], 2) for x in (k, v))
-    (far,) = attention.unmasked(q[:, :, band - 1 :], k, v, True, 1.0, 0.0, problem.backend)
+    causal = Pairs(problem.pairs.geometry, problem.pairs.geometry.all_pairs((k.shape[2],)))
+    (far,) = attention.by_head(q[:, :, band - 1 :], k, v, causal, 1.0, 0.0, problem.backend)
     near = weigh_band(F.pad(far[..., -2:-1], (0, 0, band - 1, 0), value=1))
     cut = 0 if problem.v is None else problem.v.shape[3]
     dense, per_pair = (

@@ -17,16 +17,16 @@ PIECE = 256  # tokens
 
 def relative_attention(problem: Problem) -> Attended:
     """What `definition.attend` computes, by the fastest path that applies."""
-    if packed.supports(problem):
-        return packed.attend(relative_attention, problem)
     if not problem.has_tables and not problem.need_weights and problem.backend != "reference":
-        if not attention.builds_mask(problem.pairs):
+        if not attention.builds_mask(problem.pairs) or attention.has_kernel(problem):
             return attention.attend(problem)
         return compiled.attend(problem) if compiled.supports(problem) else in_blocks(attention.attend, problem)
     if (torch.compiler.is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export():
         return definition.attend(problem)
     if problem.backend == "reference":
         return in_blocks(definition.attend, problem)
+    if packed.supports(problem):
+        return packed.attend(relative_attention, problem)
     for path in (step, far_field, compiled):
         if path.supports(problem):
             return path.attend(problem)

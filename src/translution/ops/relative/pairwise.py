@@ -17,7 +17,7 @@ from translution.hooks import when_imported
 from translution.ops import dispatch
 from translution.ops.kernel import KernelError, Memo, Op, bind, warn_of_failed_build
 from translution.ops.pairs import far_rows, native, portable, triton
-from translution.ops.pairs.definition import TQ, WEIGHTS, XK, XQ, Form
+from translution.ops.pairs.definition import WEIGHTS, XK, XQ, Form, weights_dtype
 from translution.ops.pairs.planning import locate, plan_for
 from translution.ops.relative.definition import Attended, Problem, join_heads
 
@@ -56,10 +56,13 @@ def softmax(problem: Problem, scores: Tensor) -> Tensor:
 def weigh_values(problem: Problem, weights: Tensor) -> Attended:
     """Dropout, then the weighted sums of both parts of the values."""
     v, xv = problem.v, problem.xv
-    weights = weights if v is None else weights.to(v.dtype)
-    weights = F.dropout(weights, problem.dropout) if problem.dropout else weights
-    per_pair = None if xv is None else pair_values(autocast(weights), autocast(xv), problem.tv, *where(problem))
-    return Attended(None if v is None else join_heads(_grouped_product(weights, v)), per_pair, weights)
+    weights, per_pair = F.dropout(weights, problem.dropout) if problem.dropout else weights, None
+    if xv is not None:
+        xv = autocast(xv)
+        per_pair = pair_values(weights.to(weights_dtype(xv.dtype, xv.device)), xv, problem.tv, *where(problem))
+    if v is None:
+        return Attended(None, per_pair, weights.to(xv.dtype) if problem.need_weights else None)
+    return Attended(join_heads(_grouped_product(weights := weights.to(v.dtype), v)), per_pair, weights)
 
 
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
@@ -96,9 +99,11 @@ def compute(job: str, operands: Sequence[Any], heads: int, where: Sequence[Any],
                 memo.kept.extend(native.room_to_keep(form))
             grads = native.run(form, memo.kept if memo else None)
         else:
-            grads = _run_triton(form, name) if backend == "triton" else portable.run(form)
+            weights, *others = form.operands
+            narrow = form._replace(operands=[None if weights is None else weights.to(xk.dtype), *others])
+            grads = _run_triton(narrow, name) if backend == "triton" else portable.run(narrow)
         for place in form.wanted:
-            if grads[place].dtype != (dtype := (xk if place < TQ else operands[place]).dtype):
+            if grads[place].dtype != (dtype := form.dtype(place)):
                 grads[place] = grads[place].to(dtype)
         if plan.far and len(xk):
             far_rows.add(form, grads)
@@ -135,7 +140,9 @@ def _values_backward(_: Any, grads: Sequence[Tensor], weights: Tensor, x: Tensor
 _SCORES = Op(
     "pair_scores",
     f"Tensor xq, Tensor xk, Tensor? tq, Tensor? tk, int heads, {WHERE}",
-    lambda xq, xk, tq, tk, heads, *_: xq.new_empty(xq.shape[0], heads, xq.shape[1], xk.shape[1]),
+    lambda xq, xk, tq, tk, heads, *_: xq.new_empty(
+        xq.shape[0], heads, xq.shape[1], xk.shape[1], dtype=weights_dtype(xk.dtype, xk.device)
+    ),
 )
 _VALUES = Op(
     "pair_values",

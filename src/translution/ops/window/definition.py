@@ -2,8 +2,8 @@
 
     sums_i = Σ_δ x_{i−δ} ⊙ weight[δ]
 
-With a gate the result is `base + gate ⊙ sums`. Without one it is `x + sums`, cut along the channels into parts, of
-which RoPE may turn the first two.
+With a gate the result is `gate ⊙ sums`, plus any `base`. Without one it is `x + sums`, cut along the channels into
+parts, of which RoPE may turn the first two.
 """
 
 from collections.abc import Callable
@@ -33,6 +33,10 @@ class Window(NamedTuple):
     sees: Sees | None = None
     backend: str = "auto"
     documents: Tensor | None = None  # (batch, tokens), `numbered`, on one axis with no prefix. A sum stays within one.
+
+
+def result_dtype(x: Tensor, base: Maybe, gate: Maybe) -> torch.dtype:
+    return x.dtype if gate is None else gate.dtype if base is None else torch.promote_types(base.dtype, gate.dtype)
 
 
 def sum_by_shifts(x: Tensor, weight: Tensor, window: Window) -> Tensor:
@@ -74,8 +78,8 @@ def window_sum(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Windo
         x = x if gate is None else x.to(gate.dtype)
         sums = add_up(x[:, first:], weight.to(x.dtype), window)
         sums = (F.pad(sums, (0, 0, first, 0)) if first else sums)[:, start:stop]
-    if base is not None and gate is not None:
-        return (base + gate * sums,)
+    if gate is not None:
+        return (gate * sums if base is None else base + gate * sums,)
     x = x if stop - start == x.shape[1] else x[:, start:stop]
     parts = (x if sums is None else x + sums).split_with_sizes(window.widths, 2)
     if not window.head_dim:

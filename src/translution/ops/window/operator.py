@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from translution.geometry.stencil import MAX_AXES, Stencil
 from translution.ops import dispatch
 from translution.ops.kernel import Maybe, bind, under_compile, warn_once
-from translution.ops.native import FLOAT32_OR_64, takes
+from translution.ops.native import FLOAT32_OR_64, takes, takes_mixed
 from translution.ops.pairs.triton import DTYPES, unsupported
 from translution.ops.window import definition, native
 from translution.ops.window.definition import Window
@@ -48,13 +48,14 @@ def _convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
 def has_kernel(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> bool:
     if (weight is None and not window.head_dim) or window.sees is not None or len(window.grid) > MAX_AXES:
         return False
+    tensors = x, weight, base, gate
+    if not _wants_triton(x, window):
+        return takes_mixed(window.backend, *tensors) or takes(window.backend, FLOAT32_OR_64, *tensors)
     if window.documents is not None and weight is not None:
         return False
-    if not _wants_triton(x, window):
-        return takes(window.backend, FLOAT32_OR_64, x, weight, base, gate)
     if math.prod(window.stencil.shape) > _MOST_TRITON_TAPS or x.shape[0] * x.shape[1] >= 2**30:
         return False
-    usable = all(each is None or (each.dtype in DTYPES and each.device == x.device) for each in (x, weight, base, gate))
+    usable = all(each is None or (each.dtype in DTYPES and each.device == x.device) for each in tensors)
     return usable and _checked_triton(x.device) is not None
 
 
@@ -89,8 +90,10 @@ def _forward(_: Any, x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window:
         given = x.shape if weight is None else weight.shape
         raise ValueError(f"the window's weight and channels must have shape {shape}, got {tuple(given)}")
     outputs = x.shape[0], window.outputs[1] - window.outputs[0], shape[1]
-    if base is not None and gate is not None and not base.shape == gate.shape == outputs:
-        raise ValueError(f"base and gate must have shape {outputs}, got {tuple(base.shape)} and {tuple(gate.shape)}")
+    if gate is not None and (given := (gate if base is None or gate.shape != outputs else base).shape) != outputs:
+        raise ValueError(f"base and gate must have shape {outputs}, got {tuple(given)}")
+    if window.documents is not None and (window.documents.shape, window.documents.dtype) != (x.shape[:2], torch.long):
+        raise ValueError(f"documents must be int64 of shape {tuple(x.shape[:2])}, got {tuple(window.documents.shape)}")
     return (_checked_triton(x.device) if _wants_triton(x, window) else native).forward(x, weight, base, gate, window)
 
 
@@ -99,7 +102,7 @@ def _backward(
 ) -> tuple[Maybe, ...]:
     kernels = _checked_triton(x.device) if _wants_triton(x, window) else native
     x_grad, weight_grad, gate_grad = kernels.backward(grads, x, weight, gate, window)
-    return x_grad, weight_grad, None if gate is None else grads[0], gate_grad
+    return x_grad, weight_grad, None if gate is None or base is None else grads[0], gate_grad
 
 
 _window_sum = bind(4, _forward, _backward, _stock, has_kernel)

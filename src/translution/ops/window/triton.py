@@ -14,7 +14,7 @@ from translution.ops.pairs.triton.launch import launch
 from translution.ops.pairs.triton.tiles import Constants, ceil_div, power_of_two
 from translution.ops.pairs.upload import is_capturing
 from translution.ops.window import by_window
-from translution.ops.window.definition import Window
+from translution.ops.window.definition import Window, result_dtype
 
 # Lines, most lanes, warps, and the most taps that are unrolled.
 TILES = {"window_sums": (32, 32, 4, 9), "window_gradients": (64, 32, 4, 1)}
@@ -39,7 +39,7 @@ _failures: dict[tuple[str, Form], str] = {}  # Triton would try a failed compile
 
 def forward(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Window) -> tuple[Tensor, ...]:
     shape = len(x), window.outputs[1] - window.outputs[0]
-    dtype = x.dtype if gate is None else gate.dtype if base is None else torch.promote_types(base.dtype, gate.dtype)
+    dtype = result_dtype(x, base, gate)
     parts = tuple([x.new_empty((*shape, width), dtype=dtype) for width in window.widths])
     _launch("window_sums", shape[0] * shape[1], x, weight, window, parts, base, gate)
     return parts
