@@ -66,7 +66,7 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, pairs: Pairs, scale: float, dropout:
 
 
 def _forward(memo: Memo | None, q: Tensor, k: Tensor, v: Tensor, pairs: Pairs, scale: float, *_: Any) -> tuple[Tensor]:
-    (batch, heads, queries, _), out = q.shape, native.token_major(q)
+    (batch, heads, queries), out = q.shape[:3], native.token_major(q)
     softmax = q.new_empty(batch, heads, 2, queries, dtype=torch.float32) if memo else None
     _run(pairs, scale, softmax, q, repeat_heads(k, heads), repeat_heads(v, heads), out)
     if memo:
@@ -99,7 +99,7 @@ def _run(pairs: Pairs, scale: float, softmax: Tensor | None, *tensors: Tensor) -
         )
     )
     call.documents, call.present, call.softmax = map(native.address, (documents, present, softmax))
-    call.threads, call.scale = torch.get_num_threads(), scale
+    call.threads, call.scale = native.threads_for(q.numel() + k.numel()), scale
     native.check(library.kernels().attention(ctypes.byref(call)), q)
 
 

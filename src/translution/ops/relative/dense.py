@@ -43,7 +43,7 @@ def _forward(memo: Memo | None, *arguments: Any) -> tuple[Tensor, Tensor | None]
     weights = pairwise.compute("scores_forward", (None, xq, xk, tq, tk), heads, where)[WEIGHTS]
     if (allowed := problem.pairs.allowed(q.device)) is not None:
         allowed = allowed.to("cpu", torch.bool).expand(*allowed.shape[:-1], k.shape[2]).contiguous().expand_as(weights)
-    dense = q.new_empty(batch, queries, heads * head_dim)
+    dense = v.new_empty(batch, queries, heads * head_dim)
     _run(problem.scale, q=q, k=k, v=v, weights=weights, out=split_heads(dense, head_dim), allowed=allowed)
     if memo:
         memo.kept.append(weights)
