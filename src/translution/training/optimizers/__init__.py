@@ -14,7 +14,7 @@ from translution.training.options import Recipe
 
 class Optimizer(torch.optim.AdamW):
     """`matrices` step by Muon, and the tables of a group that is marked "rowwise" by RMSprop. A step uses up their
-    gradients. A group's "rate" is the multiple of the learning rate that it gets.
+    gradients. A group's "rate" is the multiple of the learning rate that it gets, and its "momentum" is Muon's.
     """
 
     def __init__(self, groups: Any, matrices: Iterable[tuple[nn.Parameter, bool]], **options: Any) -> None:
@@ -38,7 +38,7 @@ class Optimizer(torch.optim.AdamW):
                     if not self.state[weight]:
                         self.state[weight]["momentum"] = torch.zeros_like(weight)
                 momenta, tables = [self.state[w]["momentum"] for w in weights], [self._is_table[w] for w in weights]
-                muon.step(weights, momenta, tables, group["lr"], group["weight_decay"])
+                muon.step(weights, momenta, tables, group)
             for weight in weights:
                 weight.grad = None  # so AdamW passes over it
         super().step()

@@ -5,7 +5,8 @@ Unlike `torch.optim.Muon` it takes tables and sharded weights, stays in float32,
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,11 +63,14 @@ def _polynomial(gram: Tensor, iterations: int) -> Tensor:
     return multiply(_polynomial(gram, iterations - 1), factor, symmetric=True)
 
 
-def step(weights: Sequence[Tensor], momenta: Sequence[Tensor], tables: Sequence[bool], lr: float, decay: float) -> None:
+def step(
+    weights: Sequence[Tensor], momenta: Sequence[Tensor], tables: Sequence[bool], group: Mapping[str, Any]
+) -> None:
     """Updates the weights and their momenta, and overwrites their gradients."""
-    grads: list = [weight.grad for weight in weights]
-    torch._foreach_lerp_([*momenta], grads, 1 - MOMENTUM)
-    torch._foreach_lerp_(grads, [*momenta], MOMENTUM)
+    lr, decay, momentum = group["lr"], group["weight_decay"], group.get("momentum", MOMENTUM)
+    grads: list[Any] = [weight.grad for weight in weights]
+    torch._foreach_lerp_([*momenta], grads, 1 - momentum)
+    torch._foreach_lerp_(grads, [*momenta], momentum)
     if decay:
         torch._foreach_mul_([*weights], 1 - lr * decay)
     by_shape = defaultdict(list)
