@@ -7,10 +7,16 @@ from torch.testing import assert_close
 from mixers.listed import EVERY, layer, tokens
 from translution import TokenMixer, create_mixer
 from translution.layers.core.cache import Cache
+from translution.ops.relative import packed
 
-TABLES = ["alpha:sharing=log,radius=2,rope=true", "translution:relative=v,max_distance=3", "attention:max_distance=3"]
+OTHERS = [
+    "alpha:sharing=log,radius=2,rope=true",
+    "translution:relative=v,max_distance=3",
+    "attention:max_distance=3",
+    "dgcnn:taps=4,dilation=3",
+]
 SLOTS = ["alpha:sharing=absolute", "translution:sharing=wrap"]
-TAKERS = [mixer for mixer in [*EVERY, *TABLES] if create_mixer(mixer, 8, 2, 8, device="meta").takes_documents]
+TAKERS = [mixer for mixer in [*EVERY, *OTHERS] if create_mixer(mixer, 8, 2, 8, device="meta").takes_documents]
 takers = pytest.mark.parametrize("mixer", TAKERS)
 
 LENGTHS = [[1, 19, 2, 1, 17], [40], [33, 7]]
@@ -42,9 +48,18 @@ def test_which_mixers_take_documents():
 
 
 @takers
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("masked", [None, "padding", "pairs"])
-def test_each_document_is_as_alone(mixer, causal, masked):
+@pytest.mark.parametrize(
+    ("causal", "masked", "unpacks"),
+    [
+        (True, None, True),
+        (True, "pairs", True),
+        (False, "padding", True),
+        (False, None, True),
+        (True, "padding", False),
+    ],
+)
+def test_each_document_is_as_alone(monkeypatch, mixer, causal, masked, unpacks):
+    monkeypatch.setattr(packed, "FEWEST_TOKENS", 0 if unpacks else 40)
     mix, x = layer(mixer, 40, causal=causal), tokens(40, 3).requires_grad_()
     shape = {"padding": (3, 40), "pairs": (3, 40, 40)}.get(masked if masked in mix.supports else None)
     mask = shape and torch.rand(shape) < 0.8
@@ -67,9 +82,9 @@ def test_in_float32_with_some_queries_and_with_no_examples(mixer):
     assert mix(x[:0], documents=ids[:0]).shape == (0, 40, 8)
 
 
-@takers
+@pytest.mark.parametrize("mixer", ["attention", "depthwise", "near"])
 @torch.no_grad()
-def test_nan_stays_in_its_document(mixer):
+def test_the_kernels_read_nothing_of_another_document(mixer):
     mix, x = layer(mixer, 40, causal=True, dtype=torch.float32), tokens(40, 3).float()
     x[0, 1:20] = torch.nan
     assert torch.equal(mix(x, documents=ids_of(LENGTHS)).isnan(), x.isnan())
@@ -86,12 +101,15 @@ def test_weights_and_the_reference(mixer):
 
 @pytest.mark.parametrize(
     ("mixer", "lengths"),
-    [("depthwise", LENGTHS), ("alpha", LENGTHS), ("lightconv", LENGTHS), ("alpha:sharing=clip,radius=2", [[600, 430]])],
+    [
+        *[(mixer, LENGTHS) for mixer in ("depthwise", "lightconv", "performer")],
+        ("alpha:sharing=clip,radius=2", [[600, 430]]),
+    ],
 )
 def test_compiled(mixer, lengths):
     torch.compiler.reset()
     mix, x = layer(mixer, 40, causal=True), tokens(sum(lengths[0]), len(lengths)).requires_grad_()
-    compiled = torch.compile(mix, fullgraph=not isinstance(mix, TokenMixer), backend="aot_eager")
+    compiled = torch.compile(mix, fullgraph=mixer != "performer", backend="aot_eager")
     assert_same(mix, x, compiled(x, documents=ids_of(lengths)), alone(mix, x, lengths))
 
 

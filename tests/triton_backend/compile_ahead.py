@@ -65,7 +65,7 @@ def build(case, kernel, programs, *arguments, **options):
 
 
 def compile_windows(x, heads, rank):
-    """The convolution with RoPE, RoPE alone, and the gated sum."""
+    """The convolution with RoPE, RoPE alone, and the gated sum, which on one axis has documents."""
     grid, width = [(196,), (14, 14), (4, 7, 7)][rank - 1], x.shape[2]
     near = Window(Stencil.of_radius(Geometry.create(grid, class_token=True), 1, 1), grid, (0, 197), (width,))
     turned = near._replace(widths=(width,) * 4, head_dim=width // heads)
@@ -73,6 +73,7 @@ def compile_windows(x, heads, rank):
     for taps in (weight, None):
         window.backward(window.forward(wide, taps, None, None, turned), wide, taps, None, turned)
     inputs = x.float(), weight[:, :width]
+    near = near._replace(documents=x.new_empty(x.shape[:2], dtype=torch.long) if rank == 1 else None)
     window.backward(window.forward(*inputs, x, x, near), *inputs, x, near)
 
 

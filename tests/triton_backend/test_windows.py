@@ -33,7 +33,7 @@ def launched(device, monkeypatch):
 
 def assert_layer_agrees(layer, x, device, **call):
     expected = results(layer, x, "reference", torch.float64, **call)
-    call = {name: value.to(device) if name == "mask" else value for name, value in call.items()}
+    call = {name: value.to(device) if name in ("mask", "documents") else value for name, value in call.items()}
     actual = results(layer.to(device), x.to(device), "triton", **call)
     assert_agrees({name: value.cpu() for name, value in actual.items()}, expected, 2e-5)
 
@@ -69,6 +69,13 @@ def test_random_layers(device, data, order):
     x = torch.randn(data.draw(st.integers(1, 3)), layer.geometry.tokens(grid), 6)
     queries = data.draw(st.sampled_from([None, (0, 1), (x.shape[1] // 2, x.shape[1])]))
     assert_layer_agrees(layer, x, device, queries=queries)
+
+
+@pytest.mark.parametrize(("causal", "queries"), [(True, None), (False, (5, 20))])
+def test_documents(device, launched, causal, queries):
+    layer, documents = DepthwiseTranslution(6, 1, 23, causal=causal), (torch.rand(3, 23) < 0.25).cumsum(1)
+    assert_layer_agrees(layer, torch.randn(3, 23, 6), device, documents=documents, queries=queries)
+    assert len(launched) == 5
 
 
 def test_cached_decoding(device, launched):

@@ -84,9 +84,7 @@ class TokenMixer(Mixer):
             self.require("padding" if mask.ndim == 2 else "pairs")
             mask = mask[:, first:] if mask.ndim == 2 else mask[:, first:, first:]
         if (documents := self._number_documents(x, documents, cache)) is not None and x.numel():
-            apart = torch.compiler.disable(each_alone) if torch.compiler.is_compiling() else each_alone
-            (y,) = apart(lambda parts, mask: [self.forward(*parts, mask=mask)], documents, [x], mask, self.causal)
-            return query_rows(y, region)
+            return query_rows(self._mix_documents(x, mask, documents), region)
         features = self._features(x)
         if cache is not None:
             features = dict(zip(features, cache.extend([*features.values()], self._reach), strict=True))
@@ -106,6 +104,11 @@ class TokenMixer(Mixer):
         if mixed.shape != x.shape:
             raise ValueError(f"{type(self).__name__}.mix must return {tuple(x.shape)}, got {tuple(mixed.shape)}")
         return query_rows(mixed, region)
+
+    def _mix_documents(self, x: Tensor, mask: Tensor | None, documents: Tensor) -> Tensor:
+        """The shapes here depend on the ids, so a compiler leaves this part out of its graph."""
+        apart = torch.compiler.disable(each_alone) if torch.compiler.is_compiling() else each_alone
+        return apart(lambda parts, mask: [self.forward(*parts, mask=mask)], documents, [x], mask, self.causal)[0]
 
     def _drop(self, x: Tensor) -> Tensor:
         return torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x

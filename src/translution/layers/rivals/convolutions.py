@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from translution import checks
 from translution.geometry.rules import per_axis
+from translution.geometry.stencil import Stencil
 from translution.layers.core.base import Grid, Layout
 from translution.layers.core.token_mixer import TokenMixer, zero_padded
+from translution.ops.window.definition import Window
+from translution.ops.window.operator import window_sum
 
 Sizes = int | Sequence[int] | None
 
@@ -66,6 +69,21 @@ class _Convolution(TokenMixer):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, taps={self.taps}, dilation={self.dilation}"
 
+    def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...], documents: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def _mix_documents(self, x: Tensor, mask: Tensor | None, documents: Tensor) -> Tensor:
+        return self.mix(x, mask, (x.shape[1],), documents)
+
+    def _by_tap(self, x: Tensor) -> list[Tensor]:
+        """On one axis, what each tap reads of (batch, tokens, width)."""
+        padded = F.pad(x, self._padding)
+        return [padded.narrow(1, start, x.shape[1]) for start in range(0, self._reach + 1, self.dilation[0])]
+
+    def _in_document(self, documents: Tensor) -> list[Tensor]:
+        """For each tap, whether it stays within its token's document, as (batch, tokens, 1)."""
+        return [ids == documents[..., None] for ids in self._by_tap(documents[..., None])]
+
     def _convolve(self, x: Tensor, grid: tuple[int, ...], weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
         padded = F.pad(x.unflatten(1, grid), self._padding).movedim(-1, 1)
         dilation = self.dilation
@@ -90,12 +108,18 @@ class LightConv(_Convolution):
         for kernel in self.parameters(recurse=False):
             nn.init.xavier_uniform_(kernel)
 
-    def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...]) -> Tensor:
-        return self.out(self._depthwise(zero_padded(F.glu(self.proj(x)), mask), grid))
+    def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...], documents: Tensor | None = None) -> Tensor:
+        return self.out(self._depthwise(zero_padded(F.glu(self.proj(x)), mask), grid, documents))
 
-    def _depthwise(self, x: Tensor, grid: tuple[int, ...]) -> Tensor:
+    def _depthwise(self, x: Tensor, grid: tuple[int, ...], documents: Tensor | None) -> Tensor:
         weight = self._drop(self.kernel.softmax(-1)).repeat_interleave(self.head_dim, 0)
-        return self._convolve(x, grid, weight.view(-1, 1, *self.taps), None, len(weight))
+        if documents is None:
+            return self._convolve(x, grid, weight.view(-1, 1, *self.taps), None, len(weight))
+        # A window sum has a row for each offset in its span, from the last token's to the first's.
+        rows = F.pad(weight.T.flip(0)[:, None], (0, 0, 0, self.dilation[0] - 1)).flatten(0, 1)[: self._reach + 1]
+        stencil = Stencil(self._padding[2:3], self._padding[3:], self.causal, 0)
+        window = Window(stencil, grid, (0, grid[0]), (len(weight),), documents=documents)
+        return window_sum(x, rows, window, gate=x.new_ones(len(weight)).expand_as(x))[0]
 
 
 class DilatedConv(LightConv):
@@ -110,8 +134,9 @@ class DynamicConv(LightConv):
     def _add_kernel(self) -> None:
         self.predict = nn.Linear(self.heads * self.head_dim, self.heads * math.prod(self.taps), bias=False)
 
-    def _depthwise(self, x: Tensor, grid: tuple[int, ...]) -> Tensor:
+    def _depthwise(self, x: Tensor, grid: tuple[int, ...], documents: Tensor | None) -> Tensor:
         kernels = self._drop(self.predict(x).unflatten(1, grid).unflatten(-1, (self.heads, -1, 1)).softmax(-2))
+        kernels = kernels if documents is None else kernels * torch.stack(self._in_document(documents), 3)[..., None]
         padded = F.pad(x.unflatten(1, grid), self._padding).unflatten(-1, (self.heads, -1))
         corners = product(*(range(0, n * step, step) for n, step in zip(self.taps, self.dilation, strict=True)))
         total = None
@@ -138,8 +163,14 @@ class ConvS2S(_Convolution):
         nn.init.uniform_(self.weight, -bound, bound)
         nn.init.zeros_(self.bias)
 
-    def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...]) -> Tensor:
-        value, gate = self._convolve(self._drop(x), grid, self.weight, self.bias, 1).chunk(2, -1)
+    def mix(self, x: Tensor, mask: Tensor | None, grid: tuple[int, ...], documents: Tensor | None = None) -> Tensor:
+        if documents is None:
+            both = self._convolve(self._drop(x), grid, self.weight, self.bias, 1)
+        else:
+            taps = zip(self._by_tap(self._drop(x)), self._in_document(documents), strict=True)
+            read = torch.cat([inputs.where(inside, 0) for inputs, inside in taps], 2)
+            both = F.linear(read, self.weight.mT.flatten(1), self.bias)
+        value, gate = both.chunk(2, -1)
         return self._combine(x, value, gate.sigmoid())
 
     def _combine(self, x: Tensor, value: Tensor, gate: Tensor) -> Tensor:

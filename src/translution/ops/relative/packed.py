@@ -11,6 +11,8 @@ from translution.geometry.pairs import UNBLOCKED_TOKENS
 from translution.ops.kernel import are_real
 from translution.ops.relative.definition import Attended, Problem
 
+FEWEST_TOKENS = 256  # up to here a mask costs less. A GPU waits for longer inputs, as reading the ids stalls it.
+
 
 def supports(problem: Problem) -> bool:
     pairs = problem.pairs
@@ -18,7 +20,7 @@ def supports(problem: Problem) -> bool:
         return False
     if not are_real(*problem.tensors) or not pairs.is_square or pairs.documents.is_meta:
         return False
-    return pairs.documents.is_cpu or pairs.region.shape[1] > UNBLOCKED_TOKENS  # reading the ids stalls a GPU
+    return pairs.region.shape[1] > (FEWEST_TOKENS if pairs.documents.is_cpu else UNBLOCKED_TOKENS)
 
 
 def attend(inner: Callable[[Problem], Attended], problem: Problem) -> Attended:

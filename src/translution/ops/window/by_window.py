@@ -48,6 +48,12 @@ def _neighbour(token: tensor, tap: tensor, sign: constexpr, sizes: tl.tuple, w: 
 
 
 @triton.jit
+def _in_document(own: tensor, step: tensor, inside: tensor) -> tensor:
+    """Of the tokens that are `inside`, those whose document goes on `step` tokens further."""
+    return inside & (tl.load(own + step, inside, 0) == tl.load(own, inside, 0))
+
+
+@triton.jit
 def _load(line: tensor, live: tensor, channels: tl.tuple, real: tl.tuple) -> tuple:
     """Both halves, in float32."""
     low, high = tl.load(line + channels[0], live & real[0], 0), tl.load(line + channels[1], live & real[1], 0)
@@ -75,6 +81,7 @@ def window_sums(
     x: tensor,
     weight: tensor,
     turns: tensor,
+    documents: tensor,
     base: tensor,
     gate: tensor,
     parts: tl.tuple,
@@ -100,6 +107,8 @@ def window_sums(
     if weight is not None:
         for tap in tl.range(w.taps, loop_unroll_factor=w.unroll):
             step, inside = _neighbour(token, tap, -1, (size0, size1, size2), w)
+            if documents is not None:
+                inside = _in_document(documents + line // count * tokens + token, step, live & inside)
             near = _load(own + step.to(tl.int64) * w.channels, live & inside, channels, real)
             factors = _load(weight + tap * w.channels + start, True, channels, real)
             low, high = low + near[0] * factors[0], high + near[1] * factors[1]
@@ -136,6 +145,7 @@ def window_gradients(
     x: tensor,
     weight: tensor,
     turns: tensor,
+    documents: tensor,
     gate: tensor,
     x_grad: tensor,
     weight_grads: tensor,
@@ -168,6 +178,8 @@ def window_gradients(
         own = _load(x + at, live, channels, real)
         for tap in tl.range(w.taps, loop_unroll_factor=w.unroll):
             step, inside = _neighbour(token, tap, 1, (size0, size1, size2), w)
+            if documents is not None:
+                inside = _in_document(documents + line, step, live & inside)
             near = _upstream(where, turns, gate, sample, token + step - first, live & inside, count, w)
             factors = _load(weight + tap * w.channels + start, True, channels, real)
             low, high = low + near[0] * factors[0], high + near[1] * factors[1]

@@ -51,8 +51,6 @@ def has_kernel(x: Tensor, weight: Maybe, base: Maybe, gate: Maybe, window: Windo
     tensors = x, weight, base, gate
     if not _wants_triton(x, window):
         return takes_mixed(window.backend, *tensors) or takes(window.backend, FLOAT32_OR_64, *tensors)
-    if window.documents is not None and weight is not None:
-        return False
     if math.prod(window.stencil.shape) > _MOST_TRITON_TAPS or x.shape[0] * x.shape[1] >= 2**30:
         return False
     usable = all(each is None or (each.dtype in DTYPES and each.device == x.device) for each in tensors)

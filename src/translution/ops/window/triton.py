@@ -64,7 +64,7 @@ def _launch(kernel: str, lines: int, x: Tensor, weight: Maybe, window: Window, p
     if head_dim > 1:
         make: Any = _turns.__wrapped__ if is_capturing(x.device) else _turns  # a graph must own what it reads
         turns = make((0, *grid[1:]), stencil.prefix, position + start, stop - start, head_dim // 2, x.device)
-    tensors = [None if each is None else each.contiguous() for each in (x, weight, turns, *operands)]
+    tensors = [None if each is None else each.contiguous() for each in (x, weight, turns, window.documents, *operands)]
     sizes = *x.shape[:2], start, stop - start, *grid, *(1,) * (MAX_AXES - len(grid))
     programs = ceil_div(lines, w.lines) * w.blocks
     try:
