@@ -105,7 +105,9 @@ def test_a_timed_run_resumes_exactly_with_its_flags_or_with_none(clock, words, t
 )
 def test_the_size_follows_the_time_and_the_data(clock, arrays, tmp_path, monkeypatch, options, dim):
     ladder = [(8, 0, 0), (16, 20, 10), (24, 20, 1000)]
-    sizes = tuple(rules.Size({"dim": dim, "depth": 1, "heads": 1, "batch_size": 2}, *least) for dim, *least in ladder)
+    sizes = tuple(
+        rules.Size({"dim": dim, "depth": 1, "heads": 1, "batch_size": 2, "lr": 0.01}, *least) for dim, *least in ladder
+    )
     monkeypatch.setitem(rules.BEST, "vit", rules.Rule({"mixer": "attention"}, sizes, usual=2))
     train(arrays, tmp_path, quiet=True, **options)
     assert load(tmp_path).config.dim == dim

@@ -27,7 +27,6 @@ from translution.runs import folder
 from translution.runs.data import DATA, load_fitted
 from translution.runs.positional import as_released
 from translution.training.options import TrainOptions
-from translution.training.planning.rules import vocabulary
 from translution.training.setup import RunSetup, make_setup, open_for, precision_of
 from translution.training.world import World, choose_device
 
@@ -164,8 +163,8 @@ class _Comparison:
         if key not in self._opened:
             init = options.architecture.init
             training = options.training().updated(init=init and starting_run(init))
-            learned = vocabulary(training) if options.architecture.model else 0
-            self._opened[key] = open_for(self.source, training, self._begun(training), learned=learned)
+            learning = options.architecture.model is not None  # or else the model is the paper's
+            self._opened[key] = open_for(self.source, training, self._begun(training), learning=learning)
             for note in self._opened[key].notes if len(self._opened) == 1 else ():
                 self._say(note)
         return self._opened[key]

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from translution.checks import one_of
@@ -16,7 +17,7 @@ from translution.models.names import MODELS, default_mixer, family_of
 from translution.ops.fused import products
 from translution.training import finetune
 from translution.training.options import MAX_STEPS, TrainOptions
-from translution.training.planning.rules import with_recipe
+from translution.training.planning.rules import vocab_for, with_recipe
 from translution.training.world import World, choose_device
 
 DEFAULT_STEPS = 1000
@@ -52,11 +53,11 @@ class RunSetup:
 
 
 def open_for(
-    source: str | os.PathLike[str], options: TrainOptions, begun: Fitted | None = None, *, learned: int = 0
+    source: str | os.PathLike[str], options: TrainOptions, begun: Fitted | None = None, *, learning: bool = False
 ) -> Data:
     """Opens data for the chosen model. A run that has `begun` keeps what it settled then.
 
-    Text that is given no tokenizer gets a BPE of up to `learned` tokens, or else bytes.
+    Text that is given no tokenizer is read as bytes, unless its rule is `learning` one.
     """
     architecture = options.architecture
     if begun is not None:
@@ -64,7 +65,8 @@ def open_for(
     if architecture.init is not None:
         model, earlier = finetune.starting_point(architecture.init)
         return open_data(source, options.inputs, model=model, earlier=earlier)
-    model = {"family": architecture.model and family_of(architecture.model), "learned": learned}
+    model = {"family": architecture.model and family_of(architecture.model)}
+    model |= {"vocab_for": partial(vocab_for, options)} if learning else {}
     return open_data(
         source, options.inputs, model=model | {"patch_size": architecture.patch_size, "pool": architecture.pool}
     )

@@ -44,7 +44,7 @@ class LabelledTexts(TokenKind, Labelled):
     @classmethod
     def fit(cls, splits: Mapping[str, Any], reading: Reading, earlier: Self | None) -> Self:
         train, tokenizer = splits["train"], tokenizer_in(reading)
-        learned = vocab_wanted(reading, sum(map(len, train.source.texts)))
+        learned = vocab_wanted(reading, cls.family, sum(map(len, train.source.texts)))
         kind = cls(
             **cls.common(train, reading),
             tokenizer=tokenizer or (learn(_sample(train, sample_size(learned)), learned) if learned else Bytes()),

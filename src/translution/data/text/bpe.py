@@ -22,16 +22,15 @@ _WORD = (
 )
 # Where one of them ends, whatever lies further off.
 _GAP = re.compile(r"(?= [^\s<])|(?<=\n)(?=\S)|(?<=[^\W\d_])(?=[,.;:!?，。、])")
-_BYTES_A_TOKEN = 128  # of text, for each token of a default vocabulary
 _LONGEST_CARRIED = 2**16  # characters
 _REMEMBERED = 2**22  # characters
 
 
-def vocab_wanted(reading: Reading, size: int = 2**62) -> int:
-    """The N of `bpe:N`, or 0 for any other tokenizer. A default one shrinks to suit a text of `size` bytes."""
+def vocab_wanted(reading: Reading, family: str, size: int = 0) -> int:
+    """The N of `bpe:N`, or 0 for any other tokenizer. The default follows the model and the text's `size` in bytes."""
     given, settled = reading.options.tokenizer, reading.settled
     if given is None and "tokenizer" not in settled:
-        return min(settled.get("learned", 0), max(FEWEST, size // _BYTES_A_TOKEN // 128 * 128))
+        return settled["vocab_for"](family, size) if "vocab_for" in settled else 0
     if given is None or reading.binding:
         return settled.get("learned", 0)
     if not given.startswith("bpe:"):

@@ -90,7 +90,11 @@ def is_text(name: str) -> bool:
 
 
 def read_texts(path: Path, reading: Reading) -> dict[str, Corpus]:
-    groups, learned, tokenizer = {UNSPLIT: [path]}, vocab_wanted(reading), tokenizer_in(reading)
+    groups, learned, tokenizer = (
+        {UNSPLIT: [path]},
+        vocab_wanted(reading, reading.get("family", "gpt")),
+        tokenizer_in(reading),
+    )
     tokenizer = Bytes() if learned or tokenizer is None else tokenizer
     if path.is_dir():
         groups = reading.naming.group(path, reading.kept(path, is_text, "without a text file's ending"), reading.notes)

@@ -53,7 +53,7 @@ class Text(TokenKind):
     def fit(cls, splits: Mapping[str, Any], reading: Reading, earlier: Self | None) -> Self:
         train = splits["train"]
         tokenizer = train.corpus.tokenizer
-        if learned := train.corpus.for_bpe and vocab_wanted(reading, train.tokens):
+        if learned := train.corpus.for_bpe and vocab_wanted(reading, cls.family, train.tokens):
             tokenizer = tokenizer_in(reading) or learn(train.sample(sample_size(learned)), learned)
         return cls(
             tokenizer=tokenizer,

@@ -12,7 +12,7 @@ from translution.formats import Record
 from translution.models.storage import load_config
 from translution.training.options import LENGTHS, MAX_STEPS, TrainOptions, seconds_in, shown_seconds
 from translution.training.planning.pace import Rehearsal
-from translution.training.planning.rules import DEFAULT_SECONDS, Rule, Size, filled, rule_for, vocabulary
+from translution.training.planning.rules import DEFAULT_SECONDS, Rule, Size, filled, rule_for
 from translution.training.setup import RunSetup, make_setup, open_for
 from translution.training.world import World
 
@@ -37,10 +37,10 @@ class Budget:
 
 def plan(source: Source, options: TrainOptions, world: World, began: float) -> RunSetup:
     """A new run. With neither steps nor a time it gets the default time, or less if its data is soon learned."""
-    data = source if isinstance(source, Data) else open_for(source, options, learned=vocabulary(options))
+    data = source if isinstance(source, Data) else open_for(source, options, learning=True)
     init, recipe = options.architecture.init, options.recipe
     rule = rule_for(options.architecture, data.kind.family, vars(load_config(init)) if init else None)
-    rule = rule.without({"context"}) if data is source else rule
+    rule = rule.without({"context", "ngrams"}) if data is source else rule  # as `compare` has settled them
     sizes = [rule.sizes[0], *(size for size in rule.sizes[1:] if size.data <= data.splits["train"].trainable)]
     counted = recipe.steps is not None or recipe.epochs is not None
     if counted and recipe.time is None:
@@ -51,10 +51,10 @@ def plan(source: Source, options: TrainOptions, world: World, began: float) -> R
     size, rehearsal = _largest(data, options, rule, sizes, budget, counted)
     if counted:
         return _timed(_setup(data, options, rule, size, world, rehearsal.setup.steps), options)
-    epoch = rehearsal.setup.data.splits["train"].epoch / rehearsal.setup.batch_size
+    epoch = _epoch(rehearsal.setup.data) / rehearsal.setup.batch_size
     most = MAX_STEPS if recipe.time else max(rule.fewest_steps, round(rule.epochs * epoch))
     setup = _setup(data, options, rule, size, world, min(most, round(budget.left() / rehearsal.step_seconds())))
-    if setup.config != rehearsal.setup.config:  # dropout takes time
+    if setup.config != rehearsal.setup.config:  # dropout, for one, takes time
         rehearsal = Rehearsal(setup, world)
     values = _fitting(rehearsal, budget, most)
     values |= {"time": budget.seconds} if values["steps"] < most else {}
@@ -74,7 +74,7 @@ def plan_resumed(
     if options.recipe.precision == "auto":  # what was chosen holds on any machine
         options = options.updated(precision=saved["options"].get("precision", "float32"))
     asked, earlier = options.recipe, {name: saved["options"].get(name) for name in LENGTHS}
-    data = source if isinstance(source, Data) else open_for(source, options, begun, learned=vocabulary(options))
+    data = source if isinstance(source, Data) else open_for(source, options, begun, learning=True)
     before = replace(make_setup(data, options.updated(**earlier)), extended=tuple(saved.get("extended", ())))
     done, same_time = saved.get("stopped_at", before.steps), asked.time in (None, earlier["time"])
     if asked.steps is not None or asked.epochs is not None:
@@ -96,19 +96,23 @@ def plan_resumed(
 
 
 def _setup(data: Data, options: TrainOptions, rule: Rule, size: Size, world: World, steps: int = 0) -> RunSetup:
-    """The run at one size. The rule's values for repeated data need its `steps`."""
-    values, train = {**rule.options, **size.options}, data.splits["train"]
+    """The run at one size. Some of the rule's values depend on its `steps`."""
+    values = rule.values(size, {})
     if "batch_size" in values:
-        values["batch_size"] = max(values["batch_size"], world.size * options.execution.accumulate)
-    if "context" in values and options.inputs.context is None:
-        values["context"] = max(1, min(values["context"], train.trainable // 4))
-        data = data.adjusted(DataOptions(context=values["context"]))
+        options = filled(options, {"batch_size": max(values["batch_size"], world.size * options.execution.accumulate)})
+    if "context" in values:
+        options = filled(options, {"context": max(1, min(values["context"], data.splits["train"].trainable // 4))})
+        data = data.adjusted(DataOptions(context=options.inputs.context))
     if learned := getattr(data.kind, "learned", 0):
-        values["tokenizer"] = f"bpe:{learned}"
-    if steps:
-        batch_size = options.recipe.batch_size or values.get("batch_size", data.kind.batch_size)
-        values |= rule.repeating(values, steps * batch_size / data.splits["train"].epoch)
-    return make_setup(data, filled(options, values))
+        options = filled(options, {"tokenizer": f"bpe:{learned}"})
+    given = data.kind.model_options() | {"batch_size": options.recipe.batch_size or data.kind.batch_size}
+    epochs = steps * given["batch_size"] / _epoch(data)
+    return make_setup(data, filled(options, rule.values(size, given, steps, epochs)))
+
+
+def _epoch(data: Data) -> float:
+    """The examples in a rule's epoch, which is one pass for each bit of a label."""
+    return data.splits["train"].epoch * math.log2(max(2, len(data.kind.task.outputs)))
 
 
 def _timed(setup: RunSetup, given: TrainOptions) -> RunSetup:
