@@ -45,9 +45,11 @@ class LabelledTexts(TokenKind, Labelled):
     def fit(cls, splits: Mapping[str, Any], reading: Reading, earlier: Self | None) -> Self:
         train, tokenizer = splits["train"], tokenizer_in(reading)
         learned = vocab_wanted(reading, cls.family, sum(map(len, train.source.texts)))
+        if learned and tokenizer is None:
+            tokenizer = learn(_sample(train, sample_size(learned)), learned, spaced=True)
         kind = cls(
             **cls.common(train, reading),
-            tokenizer=tokenizer or (learn(_sample(train, sample_size(learned)), learned) if learned else Bytes()),
+            tokenizer=tokenizer or Bytes(),
             learned=learned,
             context=reading.get("context", CONTEXT),
             plain_spaces=earlier.plain_spaces if earlier else True,

@@ -47,8 +47,11 @@ def sample_size(vocab: int) -> int:
     return min(2**26, max(2**21, 256 * vocab))
 
 
-def learn(texts: Sequence[str], vocab: int) -> Tokenizer:
-    """The same for the same texts. It has fewer than `vocab` tokens where no further pair comes twice."""
+def learn(texts: Sequence[str], vocab: int, *, spaced: bool = False) -> Tokenizer:
+    """The same for the same texts. It has fewer than `vocab` tokens where no further pair comes twice.
+
+    A `spaced` one puts a space before each text, so that a first word has the token that it has elsewhere.
+    """
     library = require("tokenizers", "text")
     parts = [part for text in texts for part in text.split(END)]
 
@@ -56,6 +59,8 @@ def learn(texts: Sequence[str], vocab: int) -> Tokenizer:
         inner, splitters = library.Tokenizer(library.models.BPE()), library.pre_tokenizers
         as_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
         inner.pre_tokenizer = splitters.Sequence([splitters.Split(library.Regex(_WORD), "isolated"), as_bytes])
+        if spaced:
+            inner.normalizer = library.normalizers.Prepend(" ")
         inner.decoder = library.decoders.ByteLevel()
         trainer = library.trainers.BpeTrainer(
             vocab_size=vocab,
@@ -67,7 +72,9 @@ def learn(texts: Sequence[str], vocab: int) -> Tokenizer:
         inner.train_from_iterator(parts, trainer)
         file.write(inner.to_str().encode())
 
-    stored = cached(hashlib.sha256(repr((_WORD, vocab, library.__version__, parts)).encode()).hexdigest(), write)
+    stored = cached(
+        hashlib.sha256(repr((_WORD, vocab, spaced, library.__version__, parts)).encode()).hexdigest(), write
+    )
     return HuggingFace(stored.read_bytes(), stored)
 
 

@@ -18,7 +18,7 @@ from translution.training.world import World
 
 TIMING_SHARE, MOST_TIMING = 0.025, 20  # of the budget, and in seconds
 VALIDATING_SHARES = 0.03, 0.1  # of the budget: for data that is seen once, and for data that may be overfitted
-MOST_VALIDATIONS = 20
+MOST_VALIDATIONS = 12
 _CHECKPOINT = 5  # copies of the weights, with the moments
 _DEARER = 1.3  # the least that a size costs over the one before it
 

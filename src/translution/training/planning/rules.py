@@ -101,9 +101,9 @@ LM = Rule(
     vocab=lambda size, seconds: _vocab(size // 128, 4096 if seconds < 1800 else 8192),
 )
 ENCODER = Rule(
-    {**_MUON, "model": "encoder-a", "mixer": "depthwise", "block": "lean"},
+    {**_MUON, "model": "encoder-a", "mixer": "depthwise", "block": "lean", "metric": "loss"},  # accuracy is too noisy
     (
-        _size(96, 1, 3, 64, 5e-4),
+        _size(96, 1, 3, 32, 4e-4),
         _size(128, 2, 4, 64, 1e-3, 2000, 40_000),
         _size(256, 4, 4, 128, 1e-3, 8000, 400_000),
     ),
