@@ -12,6 +12,8 @@ from translution.display import printable
 from translution.training.options import TrainOptions
 from translution.training.presets import inherited
 
+_START_AND_EXIT = 1.0  # seconds of Python's own
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions):
@@ -32,7 +34,7 @@ def parse(args: Sequence[str]) -> Options:
 
 
 def run(options: Options) -> None:
-    began = time.monotonic()  # importing PyTorch counts towards --time
+    began = time.monotonic() - _START_AND_EXIT  # those, and importing PyTorch, count towards --time
     from translution.tasks.metrics import describe
     from translution.training.loop import fit
     from translution.training.world import is_first

@@ -68,7 +68,7 @@ def _vocab(wanted: int, most: int) -> int:
 def _lm_by_length(values: Values, steps: int, epochs: float) -> Values:
     """Hashed n-grams gain from many rows on new text, and learn by heart a text that is repeated."""
     tokens = steps * values["batch_size"] * values["context"]
-    rows = 2 ** min(19, max(14, round(math.log2(tokens / 4)))) if epochs < 1.5 else 0
+    rows = 2 ** min(18, max(14, round(math.log2(tokens / 4)))) if epochs < 1.5 else 0
     repeated = {"dropout": 0.1, "weight_decay": 0.3, "lr": float(f"{values['lr'] * 4 / epochs:.2g}")}
     return {"ngrams": rows, **(repeated if epochs > 5 else {})}
 
@@ -81,18 +81,18 @@ def _encoder_by_length(values: Values, steps: int, epochs: float) -> Values:
 _MUON: Values = {"optimizer": "muon", "warmup": 0.02, "schedule": "linear", "decay": 0.6}
 
 LM = Rule(
-    {**_MUON, "model": "lm-a", "weight_decay": 0.0},
+    {**_MUON, "model": "lm-a", "weight_decay": 0.0, "clip": 0.0},
     (
         _size(32, 2, 2, 8, 0.01, context=128),
         _size(64, 3, 2, 8, 0.01, 300, 30_000, context=128),
         _size(64, 3, 2, 16, 0.01, 500, 250_000, context=128),
         _size(96, 3, 2, 16, 0.01, 900, 400_000, context=128),
-        _size(128, 4, 2, 32, 0.01, 850, 1_000_000, context=128),
-        _size(192, 4, 3, 32, 0.01, 1700, 3_000_000, context=128),
-        _size(256, 6, 4, 32, 0.01, 1800, 8_000_000, context=256),
-        _size(384, 8, 6, 64, 0.01, 4000, 30_000_000, context=256),
-        _size(512, 12, 8, 64, 0.01, 8000, 100_000_000, context=512),
-        _size(768, 12, 12, 128, 0.01, 10_000, 300_000_000, context=512),
+        _size(128, 4, 2, 32, 0.008, 850, 1_000_000, context=128),
+        _size(192, 4, 3, 32, 0.006, 1700, 3_000_000, context=128),
+        _size(256, 6, 4, 32, 0.005, 1800, 8_000_000, context=256),
+        _size(384, 8, 6, 64, 0.004, 4000, 30_000_000, context=256),
+        _size(512, 12, 8, 64, 0.003, 8000, 100_000_000, context=512),
+        _size(768, 12, 12, 128, 0.0025, 10_000, 300_000_000, context=512),
     ),
     usual=4,
     epochs=4,
