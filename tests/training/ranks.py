@@ -60,6 +60,10 @@ def work(rank, parallel, root):
     found["tuned"] = loop.train(five, root / "tuned", **IMAGES, init=root / "five", image_size=12, parallel=parallel)
     found["evaluate"] = [evaluate(root / "five", data, batch_size=2, device="cpu") for data in (five, one)]
 
+    timed = LM | {"parallel": parallel, "steps": None}
+    loop.train(text, root / "timed", **timed, time=2)
+    found["longer"] = loop.train(text, root / "timed", time=3, resume=True, parallel=parallel, quiet=True)
+
     loop.train(five, root / "whole", **tiny.NOISY, parallel=parallel)
     seed_dropout = loop.seed_dropout
     if rank == 1:  # one process's signal must stop both

@@ -85,6 +85,12 @@ def test_a_signal_to_one_process_saves_and_the_resumed_run_is_bit_equal(pair):
     tiny.assert_same_weights(pair.root / "muon resumed", pair.root / "muon")
 
 
+def test_the_processes_agree_on_the_steps_that_fit_a_time(pair):
+    run = folder.read_run(pair.root / "timed")
+    assert pair.found[0]["longer"] == pair.found[1]["longer"] == run["result"]
+    assert run["steps"] > run["extended"][0] and run["options"]["tokenizer"] == "bpe:257"
+
+
 def test_a_run_resumes_on_another_number_of_processes(pair):
     assert pair.found[0]["left checkpoint"]
     train(pair.root / "five.npz", pair.root / "left", **ranks.IMAGES, resume=True)

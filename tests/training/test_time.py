@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -113,10 +114,11 @@ def test_the_size_follows_the_time_and_the_data(clock, arrays, tmp_path, monkeyp
     assert load(tmp_path).config.dim == dim
 
 
-def test_with_no_length_a_run_says_how_long_and_stops_sooner_on_small_data(clock, tmp_path, capsys):
+def test_with_no_length_a_run_says_how_long_and_stops_sooner_on_small_data(clock, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(rules.BEST, "encoder", replace(rules.ENCODER, fewest_steps=10))
     train(tiny.write_reviews(tmp_path / "a.csv"), tmp_path / "run", dim=8, depth=1, batch_size=2)
-    assert capsys.readouterr().err.startswith("Training for less than the usual five minutes") and clock.now < 150
-    assert read_run(tmp_path / "run")["options"]["time"] is None
+    assert capsys.readouterr().err.startswith("Training for less than the usual five minutes") and clock.now < 50
+    assert read_run(tmp_path / "run")["steps"] == 3 * 34 // 2
 
 
 def test_the_defaults_are_the_best_and_a_papers_model_keeps_its_own(words, arrays, tmp_path):
