@@ -1,5 +1,6 @@
 """The folder that `translution export --format transformers` writes."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import translution
-from hf.conftest import SMALL, prose
+from hf.conftest import SMALL
 from translution.inference.generation import generate
 from translution.runs.data import load_kind
 
@@ -36,7 +37,9 @@ def test_the_tokenizer_is_exact_on_any_text(exported):
 
 
 def test_a_tokenizer_like_robertas_adds_nothing_and_stops_at_its_end(tmp_path):
-    vocab = {word: index for index, word in enumerate(["<s>", "<pad>", "</s>", *sorted({*prose(0, 999).split()})])}
+    vocab = {
+        word: index for index, word in enumerate(["<s>", "<pad>", "</s>", "<|endoftext|>", "the", "rain", "stays"])
+    }
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<pad>"))
     inner.add_special_tokens(["<s>", "<pad>", "</s>"])
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -49,6 +52,10 @@ def test_a_tokenizer_like_robertas_adds_nothing_and_stops_at_its_end(tmp_path):
     found = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generate(**inputs, max_new_tokens=9)
     assert found.tolist() == [[vocab[word] for word in ("the", "rain", "stays", "</s>")]]
     assert "".join(generate(tmp_path / "run", "the rain")).split() == ["stays"]
+    record = json.loads((path := tmp_path / "run" / "data.json").read_text())
+    del record["end"]  # as in a run of an earlier release, which joined its files with the ordinary word
+    path.write_text(json.dumps(record))
+    assert load_kind(tmp_path / "run").tokenizer.end == vocab["<|endoftext|>"]
 
 
 def test_the_folder_holds_nothing_of_the_users_machine(exported, tmp_path, cli):

@@ -37,6 +37,7 @@ def save_fitted(fitted: Fitted, folder: Path) -> None:
         if isinstance(value, HuggingFace):
             with replacing(folder / TOKENIZER) as file:
                 file.write_bytes(value.definition)
+            record["end"] = value.end
         record[name] = _plain(value)
     if len(cut.held):
         with replacing(folder / CUT) as file:
@@ -90,11 +91,14 @@ def _kind(record: Record, folder: Path) -> Kind:
             return open_tokenizer(value)
         if (tokenizer := HuggingFace((folder / TOKENIZER).read_bytes(), folder / TOKENIZER)).name != value:
             raise ValueError(f"{folder / TOKENIZER} is not the tokenizer that the run was trained with")
+        tokenizer.end = record.get("end", next(iter(tokenizer.ends), None))  # earlier releases took the first
+        if tokenizer.end not in (None, *tokenizer.ends):
+            raise ValueError(f"{tokenizer.end!r} is no end token")
         return tokenizer
 
     try:
         kind = {kind.name: kind for kind in KINDS}[record["kind"]]
-        for name in record.keys() - {"kind", "cut", *(field.name for field in fields(kind))}:
+        for name in record.keys() - {"kind", "cut", "end", *(field.name for field in fields(kind))}:
             raise KeyError(name)
         return msgspec.convert(record, kind, dec_hook=decoded)
     except (KeyError, AttributeError) as error:

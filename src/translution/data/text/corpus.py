@@ -147,6 +147,7 @@ def _readable(files: Sequence[Path], reading: Reading) -> list[Path]:
 def _tokenised(files: Sequence[Path], tokenizer: Tokenizer, reading: Reading) -> Corpus:
     in_pieces, encodings = bool(reading.get("in_pieces")), (reading.options.encoding, reading.get("encoding"))
     key = hashlib.sha256(repr(("sized", in_pieces, encodings, tokenizer.name, [*map(file_digest, files)])).encode())
+    key.update(repr(tokenizer.end).encode())
     encode = tokenizer.encode_apart if in_pieces else tokenizer.encode_whole
 
     def text_of(path: Path, joined: bool) -> Iterator[str]:

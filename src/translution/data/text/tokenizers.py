@@ -149,7 +149,10 @@ class HuggingFace(Tokenizer):
         self.definition = definition
         self.name = f"huggingface:{hashlib.sha256(definition).hexdigest()[:16]}"
         self.vocab = max(ids.values()) + 1
-        self.end = next((ids[token] for token in _END_TOKENS if token in ids), None)
+        # RoBERTa and Gemma hold another's end token as an ordinary word, so one that is marked as special comes first.
+        self.ends = [ids[token] for token in _END_TOKENS if token in ids]
+        special = {index for index, token in self._inner.get_added_tokens_decoder().items() if token.special}
+        self.end = min(self.ends, key=lambda index: index not in special, default=None)
 
     @cached_property
     def sizes(self) -> np.ndarray:
