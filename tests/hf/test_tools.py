@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import translution
 from hf.conftest import prose
-from interop.hub import mock_hub
+from interop.hub import downloaded, mock_hub
 from translution.runs.data import load_kind
 
 IDS = torch.randint(256, (8, 12), generator=torch.Generator().manual_seed(0))
@@ -33,7 +33,7 @@ def assert_starts_a_run(init, exported, expected, tmp_path):
     assert_close(translution.load(tmp_path / "next" / "last")(IDS), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_trainer_accumulates_checkpoints_and_resumes(exported, tmp_path, reentrant):
     plain, saving, resumed = (AutoModelForCausalLM.from_pretrained(exported.folder) for _ in range(3))
     calls, options = [], {"batch": 2, "activation_checkpointing": True}
@@ -74,8 +74,10 @@ def test_a_push_sends_all_that_a_run_starts_from(exported, tmp_path, monkeypatch
     model.push_to_hub("me/a")
     model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="me/b")
     for name in ("me/a", "me/b"):
-        assert torch.equal(AutoModelForCausalLM.from_pretrained(hub / name)(IDS).logits, exported.own(IDS))
-        assert load_kind(hub / name / "translution") == load_kind(exported.run)
+        pulled = AutoModelForCausalLM.from_pretrained(name, cache_dir=downloaded(hub, name))
+        assert torch.equal(pulled(IDS).logits, exported.own(IDS))
+        pulled.save_pretrained(tmp_path / name)
+        assert load_kind(tmp_path / name / "translution") == load_kind(exported.run)
 
 
 @pytest.mark.slow

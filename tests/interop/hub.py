@@ -39,3 +39,12 @@ def mock_hub(monkeypatch, root):
         monkeypatch.setattr(huggingface_hub.HfApi, method.__name__, method)
     monkeypatch.setattr(huggingface_hub.ModelCard, "load", classmethod(load_card))
     return root
+
+
+def downloaded(root, repo_id):
+    """A cache from which the libraries, while offline, take the repository by its name."""
+    own = root / ".cache" / f"models--{repo_id.replace('/', '--')}"
+    shutil.copytree(root / repo_id, own / "snapshots" / ("0" * 40))
+    (own / "refs").mkdir()
+    (own / "refs" / "main").write_text("0" * 40)
+    return str(own.parent)

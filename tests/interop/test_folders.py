@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, Trainer, T
 
 import translution
 import translution.hf
+from interop.hub import downloaded
 
 STORED = Path(__file__).with_name("stored_folders")
 IDS = torch.arange(2, 20).view(2, 9)
@@ -84,6 +85,14 @@ def test_a_given_state_is_saved_and_cannot_leave_the_branches_out(hosts, tmp_pat
     same(translution.load(tmp_path / "b"), model)
 
 
+def test_a_config_saved_over_the_marks_loses_nothing(hosts, tmp_path):
+    model = hosts.trained("gpt2")
+    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    same(translution.load(tmp_path), model)
+    same(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
 def test_a_bare_model_is_left_bare(hosts, tmp_path):
     model = hosts.trained("gpt2")
     model.save_pretrained(tmp_path)
@@ -95,6 +104,7 @@ def test_a_bare_model_is_left_bare(hosts, tmp_path):
 def test_branches_that_cannot_be_placed_raise(hosts, tmp_path):
     model, path = hosts.trained("gpt2"), tmp_path / "model.safetensors"
     model.save_pretrained(tmp_path)
+    (tmp_path / "translution.safetensors").unlink()
     with pytest.raises(ValueError, match="branches that its config does not describe"):
         type(model).from_pretrained(tmp_path, config=model.config)
     with pytest.raises(ValueError, match="branches for a gpt2, which a BertModel lacks"):
@@ -169,6 +179,7 @@ def test_adapters_keep_their_names_and_the_active_one(hosts, tmp_path):
     same(translution.load(tmp_path / "one" / "task"), model)
     model.add_adapter("default", peft.LoraConfig(r=3, task_type="CAUSAL_LM", init_lora_weights=False))
     model.save_pretrained(tmp_path / "two")
+    model.save_pretrained(tmp_path / "two" / "final", selected_adapters=["default"])  # no adapter of the folder above
     same(loaded := translution.load(tmp_path / "two"), model)
     assert set(loaded.peft_config) == {"task", "default"}
     bare = peft.get_peft_model(hosts.build("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
@@ -193,6 +204,10 @@ def test_every_push_sends_the_branches(hosts, tmp_path, hub, lora):
     model = tuned(hosts, tmp_path / "host") if lora else hosts.trained("llama")
     model.push_to_hub("me/pushed")
     same(translution.load(hub / "me/pushed"), model)
+    cache = {"cache_dir": downloaded(hub, "me/pushed")}
+    same(AutoModelForCausalLM.from_pretrained("me/pushed", **cache, adapter_kwargs=cache), model)
+    if lora:
+        same(peft.PeftModel.from_pretrained(hosts.build("llama"), "me/pushed", **cache), model)
     if not lora:  # PEFT's `save_pretrained` cannot push
         model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="me/saved")
         same(translution.load(hub / "me/saved"), model)

@@ -13,9 +13,9 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from translution.checks import some
-from translution.interop.adapters import empty_branches
+from translution.interop.adapters import empty_branches, read_adapter
 from translution.interop.conversion import allocate, attach
-from translution.interop.folders.marks import KEY, NOTICE, peft_branches, unmark_config, unmarked_branches
+from translution.interop.folders.marks import BRANCHES, KEY, NOTICE, peft_branches, unmark_config
 from translution.interop.folders.saving import add_branches, check_shared, host_for, load_with_peft
 
 plain_from_pretrained: Callable[..., Any] = vars(PreTrainedModel)["from_pretrained"].__func__
@@ -50,15 +50,20 @@ def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, *
         if NOTICE not in str(error):
             raise
         model, report = load_marked(cls, source, *args, **keywords)
-    if left := sorted(key for key in report["unexpected_keys"] if ".translution." in key):
-        adapter = unmarked_branches(Path(source or "", keywords.get("subfolder") or ""))
-        if adapter is None:
+    if stray := stray_branches(report):
+        path = Path(source or "", keywords.get("subfolder") or "", BRANCHES)
+        if source is None or not path.is_file():
             raise ValueError(
-                f"{source} has branches that its config does not describe, such as {left[0]}: pass no other config, "
+                f"{source} has branches that its config does not describe, such as {stray[0]}: pass no other config, "
                 "or convert the host as before and call load_state_dict"
             )
-        add_branches(model, adapter, source, trainable=True)
+        add_branches(model, read_adapter(path), path, trainable=True)
     return (model, report) if wants_report else model
+
+
+def stray_branches(report: dict[str, Any]) -> list[str]:
+    """Those among the weights whose config had no marks: an early one, one saved over, or one from elsewhere."""
+    return sorted(key for key in report["unexpected_keys"] if ".translution." in key)
 
 
 def load_marked(cls: Any, source: Any, *args: Any, backend: str = "auto", **keywords: Any) -> tuple[Any, Any]:

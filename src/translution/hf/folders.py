@@ -13,11 +13,19 @@ import transformers
 from safetensors import SafetensorError
 
 from translution.checks import one_of
-from translution.hf.converted import load_marked, plain_from_pretrained
+from translution.hf.converted import load_marked, plain_from_pretrained, stray_branches
 from translution.hf.model import TranslutionConfig, TranslutionForCausalLM, run_files
-from translution.interop.adapters import apply_adapter
+from translution.interop.adapters import load_adapter
 from translution.interop.alpha_branch import Branch
-from translution.interop.folders.marks import BRANCHES, CONFIG, KEY, PEFT_CONFIG, peft_branches, unmarked_branches
+from translution.interop.folders.marks import (
+    BRANCHES,
+    CONFIG,
+    KEY,
+    PEFT_CONFIG,
+    is_named_adapter,
+    peft_branches,
+    unmarked_branches,
+)
 from translution.interop.folders.saving import converted_in
 from translution.models.build import assemble, build_empty
 from translution.models.config import GPTConfig
@@ -30,20 +38,13 @@ def load_folder(folder: Path, device: Any, dtype: torch.dtype | None, backend: s
     adapters = _peft_adapters(folder)
     place = next(iter(adapters.values()), folder)
     try:
-        saved = peft_branches(place, {})[0] if adapters else None
         with quietly():
-            if saved is not None:
+            if adapters and (saved := peft_branches(place, {})[0]):
                 model = _with_peft(_host_under_peft(folder, saved, place, dtype), adapters, backend)
-            elif not adapters and KEY in (config := _read(folder / CONFIG)):
-                kind = _class_named(folder, next(iter(config.get("architectures") or ()), None))
-                model = load_marked(kind, folder, dtype=dtype, use_safetensors=True, backend=backend)
-                model = _complete(folder, *model)
-            elif not adapters and (saved := unmarked_branches(folder)):
-                kind = _class_named(folder, saved.model.get("class"))
-                model = plain_from_pretrained(kind, folder, dtype=dtype, use_safetensors=True, output_loading_info=True)
-                apply_adapter(model := _complete(folder, *model), saved, folder / BRANCHES, backend=backend)
-            else:
+            elif adapters or (config := _read(folder / CONFIG)).get("model_type") == TranslutionConfig.model_type:
                 model = _own(folder, adapters, dtype, backend)
+            else:
+                model = _converted(folder, config, dtype, backend)
     except SafetensorError as error:
         raise ValueError(f"{folder} holds weights that are truncated or are not safetensors: {error}") from error
     return model.to(torch.get_default_device() if device is None else device).eval()
@@ -84,16 +85,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _peft_adapters(folder: Path) -> dict[str, Path]:
-    """By name, the active ones first. PEFT saves each but "default" in a subfolder, as `Trainer` does checkpoints."""
-    inner = [path.parent for path in sorted(folder.glob(f"*/{PEFT_CONFIG}"))]
+    """By name. PEFT saves each but "default" in a subfolder."""
     found = {"default": folder} if (folder / PEFT_CONFIG).is_file() else {}
     if found or not (folder / CONFIG).is_file():
-        found |= {place.name: place for place in inner if not (place / "trainer_state.json").exists()}
-    return dict(sorted(found.items(), key=lambda item: not _is_active(item[1])))
-
-
-def _is_active(place: Path) -> bool:
-    return _read(place / PEFT_CONFIG).get(KEY, {}).get("active", False)
+        found |= {place.name: place for place in sorted(folder.iterdir()) if is_named_adapter(place)}
+    return found
 
 
 def _base(folder: Path) -> Any:
@@ -115,7 +111,16 @@ def _class_named(folder: Path, name: Any) -> Any:
     return kind
 
 
-def _complete(folder: Path, model: Any, report: dict[str, Any]) -> Any:
+def _converted(folder: Path, config: dict[str, Any], dtype: torch.dtype | None, backend: str) -> Any:
+    kind = _class_named(folder, next(iter(config.get("architectures") or ()), None))
+    options: dict[str, Any] = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+    if KEY in config:
+        model, report = load_marked(kind, folder, backend=backend, **options)
+    else:
+        model, report = plain_from_pretrained(kind, folder, **options)
+        if not (stray_branches(report) or unmarked_branches(folder)):
+            raise ValueError(f"{folder} holds a {kind.__name__} with no branches; open it with from_pretrained")
+        load_adapter(model, folder / BRANCHES, backend=backend)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{folder} is incomplete: it lacks {missing[0]}")
     return model
@@ -130,11 +135,13 @@ def _host_under_peft(folder: Path, saved: Any, place: Path, dtype: torch.dtype |
 
 
 def _with_peft(model: Any, adapters: dict[str, Path], backend: str = "auto") -> Any:
-    (name, place), *others = adapters.items()
-    model = import_module("peft").PeftModel.from_pretrained(model, os.fspath(place), name)
+    (name, first), *others = adapters.items()
+    model = import_module("peft").PeftModel.from_pretrained(model, os.fspath(first), name)
     for name, place in others:
         model.load_adapter(os.fspath(place), name)
-    if len(active := [name for name, place in adapters.items() if _is_active(place)]) > 1:
+    if active := [name for name in _read(first / PEFT_CONFIG).get(KEY, {}).get("active", ()) if name in adapters]:
+        model.set_adapter(active[0], inference_mode=True)
+    if len(active) > 1:
         model.base_model.set_adapter(active, inference_mode=True)
     for branch in host.branches().values() if (host := converted_in(model)) else ():
         if isinstance(branch.requires_grad_(), Branch):

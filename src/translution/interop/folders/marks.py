@@ -49,7 +49,7 @@ def unmark_config(config: Any, source: object) -> Adapter:
 
 
 def mark_peft(folder: Path, base: Any, adapter: Adapter, facts: dict[str, Any], *, pickled: bool = False) -> None:
-    """`facts` has the PEFT adapter's true `peft_type`, and whether it is `active`."""
+    """`facts` has the PEFT adapter's true `peft_type`, and the names of the `active` ones."""
     config = {"config": base.config.to_diff_dict()} if hasattr(base, "save_pretrained") else {}
     options = adapter._replace(model={"class": type(base).__name__, **config}).options()
     with _editing(folder / PEFT_CONFIG) as marked:
@@ -71,8 +71,13 @@ def peft_branches(source: Any, options: dict[str, Any]) -> tuple[Adapter | None,
         own = {key.removeprefix(PEFT_PREFIX): tensors.pop(key) for key in [*tensors] if key.startswith(PEFT_PREFIX)}
         return _recorded(record, own, source), tensors
     folder = Path(source, hub.get("subfolder", ""))
-    named = found is not None and not (folder / "README.md").exists()  # PEFT puts its card in the folder above
-    return unmarked_branches(folder) or (unmarked_branches(folder.parent) if named else None), None
+    return unmarked_branches(folder) or (unmarked_branches(folder.parent) if is_named_adapter(folder) else None), None
+
+
+def is_named_adapter(folder: Path) -> bool:
+    """Whether PEFT wrote it while saving to the folder above. A save of its own has a card, or is a checkpoint."""
+    own = any((folder / name).exists() for name in ("README.md", "trainer_state.json", BRANCHES))
+    return (folder / PEFT_CONFIG).is_file() and not own
 
 
 def unmarked_branches(folder: Path) -> Adapter | None:

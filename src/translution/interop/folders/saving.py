@@ -85,12 +85,12 @@ def _save(model: Any, save_directory: Any, *args: Any, **keywords: Any) -> Any:
     def finish(folder: Any) -> None:
         if _is_peft(model):
             for name in given.get("selected_adapters") or model.peft_config:
-                facts = {"peft_type": model.peft_config[name].peft_type, "active": name in model.active_adapters}
+                facts = {"peft_type": model.peft_config[name].peft_type, "active": model.active_adapters}
                 place, pickled = Path(folder, name * (name != "default")), not given.get("safe_serialization", True)
                 mark_peft(place, model.get_base_model(), adapter, facts, pickled=pickled)
         elif model._hf_peft_config_loaded:
-            facts = {"peft_type": model.peft_config[model.active_adapters()[0]].peft_type, "active": True}
-            mark_peft(Path(folder), model, adapter, facts)
+            method = model.peft_config[model.active_adapters()[0]].peft_type
+            mark_peft(Path(folder), model, adapter, {"peft_type": method, "active": ["default"]})
         else:
             mark_config(Path(folder), model, host, adapter)
         adapter.write(Path(folder, BRANCHES))
