@@ -28,6 +28,7 @@ class _Convolution(TokenMixer):
 
     supports = ("causal", "padding", "left_padding", "smaller", "larger")
     takes_documents = True
+    _reach: int
     _taps_on_a_line = 7
     _dilations: tuple[int, ...] = (1,)  # by block, and then from the start again
 
