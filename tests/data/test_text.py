@@ -277,3 +277,11 @@ def test_a_pickle_cannot_run_code(tmp_path, refused):
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"stoi": MakesFolder()}))
     refused(lambda: open_data(tmp_path), "meta.pkl", "never loaded")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_on_the_edge_of_the_sample_changes_nothing(tmp_path, encoding, shift):
+    text = "a" * shift + "😀春" * 12_000
+    (tmp_path / "a.txt").write_text(text, encoding)
+    assert bytes(whole(tmp_path / "a.txt")) == text.encode()

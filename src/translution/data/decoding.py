@@ -1,22 +1,25 @@
 """The characters of a text file or a table, plain or gzipped."""
 
-import codecs
 import gzip
 import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from bs4.dammit import UnicodeDammit
 
 from translution.data.files import Reading, ending
 
 _PIECE = 2**15  # characters
-# Windows-1252 has its high bytes among ASCII letters. Other scripts have them in runs, or as Shift JIS's katakana.
-_HIGH, _OTHER_SCRIPT = re.compile(rb"[\x80-\xff]"), re.compile(rb"[\x80-\xff]{3,}|\x83")
+# A sample's longest start that cuts no character of UTF-8 or UTF-16.
+_WHOLE = re.compile(rb"(?:..){0,32790}(?:.?\Z|(?![\x80-\xbf]|.?[\xdc-\xdf]))|", re.DOTALL)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_MIXED = re.compile("[\0\udc80-\udcff]|â€|Ã[\xa0-\xbf]|([^\0-\x7f])(?!\\1)[^\0-\x7f]{6}")  # as others look in cp1252
+# What UTF-8, Shift JIS and the other scripts look like in Windows-1252.
+_MIXED = re.compile(
+    r"[\0\udc80-\udcff]|â€|Ã[\xa0-\xbf]|[à-ï][¡-º]\Z|ƒ[@-~]|([^\0-\x7f])(?!\1)(?:[^\0-\x7f]{6}|[¡-ÿ]{3})"
+)
 # The last place where tokenizers start a new token anyway: before a lone space or line break.
 _LAST_GAP = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
 
@@ -62,14 +65,10 @@ def pieces(path: Path, reading: Reading) -> Iterator[str]:
 
 def _encoding(path: Path, file: Any, reading: Reading) -> str:
     sample = next((block + file.read(64) for block in iter(lambda: file.read(2**16), b"") if not block.isascii()), b"")
-    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    with suppress(UnicodeError):
-        codecs.getincrementaldecoder("utf-8")().decode(sample)
-        return "utf-8"
+    found = UnicodeDammit(_WHOLE.findall(sample)[0], user_encodings=["utf-8", "latin-1"]).original_encoding or "utf-8"
+    if found != "latin-1":
+        return found
     if usual := reading.settled.get("encoding") or getattr(reading.settled.get("table"), "encoding", None):
         return usual
-    if 2 * sum(map(len, _OTHER_SCRIPT.findall(sample))) > len(_HIGH.findall(sample)):
-        raise ValueError(f"{path} is neither UTF-8 nor Windows-1252; give its --encoding, such as cp1251 or shift_jis")
     reading.notes.append(f"Reading {path} as Windows-1252; --encoding names another.")
     return "cp1252"
