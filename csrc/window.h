@@ -79,7 +79,7 @@ INLINE void each_piece(Index width, Body body) {
   cover(Channels<T, sizeof(T), 1>{});
 }
 
-// Each token's cosines, then its sines. The axes part the frequencies evenly, and a class token is not turned.
+// Each token's cosines, then its sines. The axes share the frequencies evenly, and a class token is not turned.
 template <class T>
 std::vector<T> rotations(const WindowCall& c) {
   const Index half = c.head_dim / 2;

@@ -76,7 +76,7 @@ def test_windows_on_any_mix_of_types(instruction_set, threads, grid, head_dim, f
 
 @pytest.mark.parametrize("mixer", ["alpha", "translution"])
 def test_scores_are_not_rounded_before_the_softmax(mixer):
-    """Near 256, bfloat16 has no odd numbers, so these two scores would get equal weights."""
+    """Above 128, bfloat16 has only whole numbers, and these scores lie 0.7 apart."""
     layer = create_mixer(mixer + ":rank=2" * (mixer == "alpha"), 2, 1, 2, head_dim=2 if mixer == "translution" else 1)
     with torch.no_grad():
         for name, parameter in layer.named_parameters():
