@@ -24,7 +24,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 IMAGES = tiny.NOISY | {"dropout": 0.0, "batch_size": 7, "mixer": "translution+alpha:rank=2", "eval_every": 2}
 MUON = IMAGES | {"optimizer": "muon", "mixer": "translution+depthwise", "checkpoint_every": 2}
 TEXT = tiny.TEXT | {"batch_size": 5, "accumulate": 2, "activation_checkpointing": True}
-LM = TEXT | {"model": "lm-a", "mixer": None, "depth": 2}
+LM = TEXT | {"model": "lm-a", "mixer": None, "depth": 2, "lr": 5e-4}
 
 
 def gradients(world, execution):

@@ -29,6 +29,7 @@ def _lean_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
         if parameter not in matrices:
             part = name.partition(".")[0]
             parts.setdefault(part if part in RATES else "rest", []).append(parameter)
-    adam = {"betas": BETAS, "eps": 1e-10, "weight_decay": 0.0}
+    adam = {"betas": BETAS, "eps": 1e-10, "weight_decay": 0.0}  # a rare token's gradients are tiny
+    rest = {"params": parts.pop("rest"), "rate": RATES["rest"], "betas": BETAS, "weight_decay": 0.0}
     groups = [adam | {"params": own, "rate": RATES[part], "rowwise": part in TABLES} for part, own in parts.items()]
-    return [adam | {"params": [*matrices], "weight_decay": recipe.weight_decay}, *groups]
+    return [{"params": [*matrices], "betas": BETAS, "weight_decay": recipe.weight_decay}, rest, *groups]
