@@ -64,8 +64,8 @@ class Pairs(NamedTuple):
 def block_size(geometry: Geometry, region: Region) -> int | None:
     """The queries in a block, or None if the region is short enough to run whole."""
     keys, reach = region.shape[1], geometry.axes[0].max_distance
-    if reach is not None and keys > 2 * (size := max(2 * SMALLEST_BLOCK, 2 * reach * math.prod(region.grid[1:]))):
-        return min(size, LARGEST_BLOCK)
+    if reach is not None and keys > 4 * max(SMALLEST_BLOCK, span := reach * math.prod(region.grid[1:])):
+        return min(max(span, 2 * SMALLEST_BLOCK), LARGEST_BLOCK)
     if keys > UNBLOCKED_TOKENS:
         return min(max(BLOCK_PAIRS // keys // 32 * 32, SMALLEST_BLOCK), LARGEST_BLOCK)  # so that lengths share plans
     return None
