@@ -9,11 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+import torch.nn.functional as F
 
 from cases import assert_agrees, assert_autocast_matches_reference, assert_matches_reference, results
+from ops.test_fused import assert_follows, assert_near
 from translution import AlphaTranslution, PointTranslution, Translution, create_mixer
 from translution.layers.core.cache import Cache
 from translution.ops import library
+from translution.ops.fused.linear import mlp, product_dtype
+from translution.ops.fused.loss import linear_cross_entropy
+from translution.ops.fused.norm import layer_norm
+from translution.ops.fused.products import own_multiply
 
 
 def check_every_kernel():
@@ -39,6 +45,30 @@ def check_every_kernel():
         expected = results(layer, x, "reference", torch.float64, positions=places.double())
         assert_agrees(results(layer, x, "native", torch.float64, positions=places.double()), expected, 1e-11)
         assert_agrees(results(layer, x, "native", positions=places), expected, 2e-5)
+    check_the_fused_kernels()
+
+
+def check_the_fused_kernels():
+    for left, right in (
+        (torch.randn(3, 23, 50), torch.randn(3, 85, 50).mT),
+        (torch.randn(400, 37).T, torch.randn(400, 117)),
+    ):
+        expected = left.double() @ right.double()
+        assert_near(own_multiply(left, right, None, 1, 1, False, torch.empty(expected.shape)), expected, 2e-6)
+    square = torch.randn(4, 70, 30)
+    found = own_multiply(square, square.mT, None, 1, 1, True, torch.empty(4, 70, 70))
+    assert_near(found, square.double() @ square.double().mT, 2e-6)
+
+    def fused(x, scale, up, down):
+        normed = layer_norm(x, scale, None, 1e-5, product_dtype(x))
+        return linear_cross_entropy(mlp(normed, up, None, down, None, "gelu"), up, targets)
+
+    def definition(x, scale, up, down):
+        return F.cross_entropy(F.gelu(F.layer_norm(x, [37], scale) @ up.T) @ down.T @ up.T, targets, reduction="sum")
+
+    targets, inputs = torch.randint(53, (450,)), (torch.randn(450, 37), torch.randn(37), *torch.randn(2, 53, 37) / 8)
+    for dtype in (torch.float32, torch.bfloat16):
+        assert_follows(fused, definition, (*inputs[:3], inputs[3].T), dtype)
 
 
 @pytest.fixture
