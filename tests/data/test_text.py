@@ -285,3 +285,9 @@ def test_a_character_on_the_edge_of_the_sample_changes_nothing(tmp_path, encodin
     text = "a" * shift + "😀春" * 12_000
     (tmp_path / "a.txt").write_text(text, encoding)
     assert bytes(whole(tmp_path / "a.txt")) == text.encode()
+
+
+@pytest.mark.parametrize("content", [b"plain", b"\xef\xbb\xbfplain", b"caf\xe9 au lait"])
+def test_reading_logs_nothing(tmp_path, content, caplog):
+    (tmp_path / "a.txt").write_bytes(content)
+    assert len(whole(tmp_path / "a.txt")) and not caplog.records

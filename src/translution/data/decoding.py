@@ -65,7 +65,8 @@ def pieces(path: Path, reading: Reading) -> Iterator[str]:
 
 def _encoding(path: Path, file: Any, reading: Reading) -> str:
     sample = next((block + file.read(64) for block in iter(lambda: file.read(2**16), b"") if not block.isascii()), b"")
-    found = UnicodeDammit(_WHOLE.findall(sample)[0], user_encodings=["utf-8", "latin-1"]).original_encoding or "utf-8"
+    whole = _WHOLE.findall(sample)[0] or b" "  # it logs a warning about an empty one
+    found: Any = UnicodeDammit(whole, user_encodings=["utf-8", "latin-1"]).original_encoding
     if found != "latin-1":
         return found
     if usual := reading.settled.get("encoding") or getattr(reading.settled.get("table"), "encoding", None):
