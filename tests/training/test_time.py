@@ -20,7 +20,7 @@ from translution.tasks.classification import Classification
 from translution.tasks.metrics import calibration_error
 from translution.training import loop, scoring, step
 from translution.training.options import Recipe, seconds_in
-from translution.training.planning import budget, pace, rules
+from translution.training.planning import budget, forecast, pace, rules, stopwatch
 
 SMALL = {"dim": 8, "depth": 1, "batch_size": 4, "quiet": True}
 READING = 5
@@ -29,8 +29,8 @@ READING = 5
 @pytest.fixture
 def clock(monkeypatch):
     """Reading takes 5 s, a step 1/16 s for each channel, and scoring 0.02 s an example."""
-    clock = SimpleNamespace(now=1.0)
-    clock.monotonic = clock.perf_counter = lambda: clock.now
+    clock = SimpleNamespace(now=1.0, slowing=1)
+    clock.monotonic = clock.perf_counter = clock.process_time = lambda: clock.now
 
     def costing(work, seconds):
         def timed(*args, **keywords):
@@ -39,10 +39,10 @@ def clock(monkeypatch):
 
         return timed
 
-    for module in (loop, budget, pace):
+    for module in (loop, forecast, pace, stopwatch):
         monkeypatch.setattr(module, "time", clock)
-    for module in (loop, pace):
-        monkeypatch.setattr(module, "update", costing(step.update, lambda model, _: model.config.dim / 16))
+    monkeypatch.setattr(pace, "update", costing(step.update, lambda model, _: model.config.dim / 16))
+    monkeypatch.setattr(loop, "update", costing(step.update, lambda model, _: model.config.dim / 16 * clock.slowing))
     monkeypatch.setattr(scoring, "count_targets", costing(step.count_targets, lambda targets: 0.02 * len(targets)))
     monkeypatch.setattr(budget, "open_for", costing(budget.open_for, lambda *_: READING))
     return clock
@@ -67,10 +67,24 @@ def test_a_time_that_cannot_be_read_gets_one_line_with_an_example(given, cli, te
     assert "such as 90s, 10m or 2h" in line and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("options", [{}, {"eval_every": 3}, {"context": 2}])
+@pytest.mark.parametrize("options", [{"eval_every": 3, "context": 8}, {"context": 2}])
 def test_the_time_covers_reading_timing_and_validation(clock, words, tmp_path, options):
     train(words, tmp_path, time=40, **SMALL | options)
     assert clock.now - 1 == pytest.approx(40, rel=0.05)
+
+
+@pytest.mark.parametrize("slowing", [0.7, 1.5])
+def test_a_run_keeps_its_time_and_stays_exact_when_the_pace_changes(clock, words, tmp_path, cli, slowing):
+    clock.slowing, options = slowing, {"time": 30, "context": 8, **SMALL}
+    train(words, tmp_path / "timed", **options | {"quiet": False})
+    assert clock.now - 1 == pytest.approx(30, rel=0.05)
+    flags = cli("--version").err.partition("the pace has changed, so to repeat this run: ")[2].partition("\n")[0]
+    cli("train", words, "--out", tmp_path / "again", *shlex.split(flags))
+    tiny.interrupt(words, tmp_path / "stopped", 22, **options)
+    train(words, tmp_path / "stopped", resume=True, **options)
+    for other in ("again", "stopped"):
+        tiny.assert_same_weights(tmp_path / "timed", tmp_path / other)
+        assert tiny.history(tmp_path / "timed") == tiny.history(tmp_path / other)
 
 
 @pytest.mark.parametrize("kind", ["text", "images", "labelled"])

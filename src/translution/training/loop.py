@@ -25,7 +25,7 @@ from translution.tasks.metrics import badness
 from translution.training import finetune
 from translution.training.memory import check_fits
 from translution.training.optimizers import Optimizer, make_optimizer
-from translution.training.options import Execution, TrainOptions
+from translution.training.options import MAX_STEPS, Execution, TrainOptions
 from translution.training.parallel import gather, materialise, replicate
 from translution.training.planning.budget import plan, plan_resumed
 from translution.training.planning.schedule import rate
@@ -40,7 +40,7 @@ from translution.training.setup import RunSetup, micro_batch_size
 from translution.training.signals import Interrupted, StopRequest
 from translution.training.speed.process import memory_kept
 from translution.training.step import compute_gradient, seed_dropout, update
-from translution.training.summary import understood, which_weights
+from translution.training.summary import repeating_flags, understood, which_weights
 from translution.training.world import World, join
 
 
@@ -116,10 +116,10 @@ def fit(
         progress = stack.enter_context(
             Progress(work if world.first else None, execution, start=at.step, steps=setup.steps)
         )
-        training = _Training(setup, model, optimizer, world, at, out, work, progress, stop, saved=at.step)
-        metrics = training.finish(record, training.run())
+        training = _Training(setup, record, model, optimizer, world, at, out, work, progress, stop, saved=at.step)
+        metrics = training.finish(training.run())
         early = [f"stopped early after step {at.step:,}: no better {setup.metric} in {at.patience.waited} validations"]
-        _say(early * (at.step < setup.steps) + which_weights(out, at.step), execution, world)
+        _say(early * (at.step < training.setup.steps) + which_weights(out, at.step), execution, world)
         if stop:
             raise Interrupted(f"stopped after the last step; the finished run is in {out}", stop.number)
         return metrics
@@ -128,6 +128,7 @@ def fit(
 @dataclass
 class _Training:
     setup: RunSetup
+    record: dict[str, Any]  # run.json
     model: Model
     optimizer: Optimizer
     world: World
@@ -137,6 +138,7 @@ class _Training:
     progress: Progress
     stop: StopRequest
     saved: int  # steps in the checkpoint
+    halfway: float = 0.0  # the steps' seconds, halfway to the decay
 
     def run(self) -> dict[str, Any]:
         """Takes the remaining steps. Returns the last validation metrics."""
@@ -144,9 +146,10 @@ class _Training:
         recipe, execution = setup.options.recipe, setup.options.execution
         module = replicate(self.model.train(), execution, world)
         rows, pin = world.share(setup.batch_size), world.device.type == "cuda"
-        stream: Any = setup.batches.stream(at.step, setup.steps, rows=rows, workers=execution.workers, pin_memory=pin)
+        stream: Any = setup.batches.stream(at.step, MAX_STEPS, rows=rows, workers=execution.workers, pin_memory=pin)
         with closing(stream) as batches:
             while True:
+                setup = self._reviewed()
                 if at.step > 0 and (at.step in (setup.begun_at, setup.steps) or at.step % setup.eval_every == 0):
                     metrics = self._validate()
                     if at.step == setup.steps or at.patience.waited >= (recipe.patience or math.inf):
@@ -172,15 +175,15 @@ class _Training:
                 if at.step > self.saved and at.step % execution.checkpoint_every == 0:
                     self._checkpoint()
 
-                lr = rate(at.step, setup.steps, recipe, setup.begun_at)
+                lr = rate(at.step, setup.steps, setup.options.recipe, setup.begun_at)
                 with at.clock.running():
                     update(self.model, self.optimizer, lr=lr, norm=norm, clip=recipe.clip or 0)
                 at.step += 1
                 self.progress.trained(at.step, loss=loss, lr=lr, grad_norm=norm, seconds=at.clock.seconds)
 
-    def finish(self, record: dict[str, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+    def finish(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """From the last validation metrics to those of the best weights."""
-        first, at = self.world.first, self.at
+        first, at, record = self.world.first, self.at, self.record
         with self.world.together():
             if first:  # weights without a checkpoint or a result are then known to be the last ones
                 folder.write_run(self.work, record | {"finishing": True})
@@ -195,6 +198,25 @@ class _Training:
                 (self.work / folder.CHECKPOINT).unlink(missing_ok=True)
         self._move_in()
         return metrics
+
+    def _reviewed(self) -> RunSetup:
+        """Just before the rate decays, a timed run checks the pace of its later steps, and may take more or fewer."""
+        setup, at, recipe = self.setup, self.at, self.setup.options.recipe
+        flat = round((1 - (recipe.decay or 0)) * setup.steps)
+        if at.step == flat // 2:
+            self.halfway = at.clock.seconds
+        elif setup.forecast and at.step == flat < setup.steps:
+            pace = (at.clock.seconds - self.halfway) / (flat - flat // 2)
+            if values := setup.forecast.revised(recipe, flat, pace):
+                self.setup = setup = setup.revised(**values)
+                self.record |= {"options": setup.identity()["options"], "steps": setup.steps}
+                with self.world.together():
+                    if self.world.first:
+                        folder.write_run(self.work, self.record)
+                self.progress.resize(setup.steps)
+                flags = repeating_flags(setup.repeated_by or setup.options)
+                _say([f"the pace has changed, so to repeat this run: {flags}"], setup.options.execution, self.world)
+        return self.setup
 
     def _validate(self) -> dict[str, Any]:
         setup, at = self.setup, self.at

@@ -70,6 +70,9 @@ class Progress:
                 tensorboard_writer()(str(folder / TENSORBOARD), purge_step=purge_step)
             )
 
+    def resize(self, steps: int) -> None:
+        self.steps = self._bar.total = steps
+
     def trained(self, step: int, *, loss: float, lr: float, grad_norm: float, seconds: float) -> None:
         if step % self.execution.log_every == 0 or step in (1, self.steps):
             self._record(step, "train", {"loss": loss, "lr": lr, "grad_norm": grad_norm}, seconds)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from translution.models.names import MODELS, default_mixer, family_of
 from translution.ops.fused import products
 from translution.training import finetune
 from translution.training.options import MAX_STEPS, TrainOptions
+from translution.training.planning.forecast import Forecast
 from translution.training.planning.rules import vocab_for, with_recipe
 from translution.training.world import World, choose_device
 
@@ -35,12 +36,20 @@ class RunSetup:
     metric: str
     notes: list[str]
     repeated_by: TrainOptions | None = None  # if this machine's pace had a say
+    forecast: Forecast | None = None  # if the pace may still change the steps
     extended: tuple[int, ...] = ()  # the steps at which the run had finished, and was made longer
 
     @property
     def begun_at(self) -> int:
         """The step at which the optimiser and the schedule last started afresh."""
         return max(self.extended, default=0)
+
+    def revised(self, **values: Any) -> "RunSetup":
+        """With other options for the schedule, its steps among them."""
+        options, steps = self.options.updated(**values), values["steps"]
+        repeated_by = self.repeated_by and self.repeated_by.updated(**values)
+        every = self.eval_every if options.execution.eval_every else steps
+        return replace(self, options=options, steps=steps, eval_every=every, repeated_by=repeated_by, forecast=None)
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one, as JSON holds it."""

@@ -2,8 +2,7 @@
 
 import math
 import os
-import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from translution.data.options import DataOptions
@@ -11,6 +10,7 @@ from translution.data.pipeline import Data, Fitted
 from translution.formats import Record
 from translution.models.storage import load_config
 from translution.training.options import LENGTHS, MAX_STEPS, TrainOptions, seconds_in, shown_seconds
+from translution.training.planning.forecast import Budget, Forecast
 from translution.training.planning.pace import Rehearsal
 from translution.training.planning.rules import DEFAULT_SECONDS, Rule, Size, filled, rule_for
 from translution.training.setup import RunSetup, make_setup, open_for
@@ -19,20 +19,10 @@ from translution.training.world import World
 TIMING_SHARE, MOST_TIMING = 0.025, 20  # of the budget, and in seconds
 VALIDATING_SHARES = 0.03, 0.1  # of the budget: for data that is seen once, and for data that may be overfitted
 MOST_VALIDATIONS = 12
-_CHECKPOINT = 5  # copies of the weights, with the moments
+_CHECKPOINT, _ENDING = 4, 2  # copies of the weights that each writes
 _DEARER = 1.3  # the least that a size costs over the one before it
 
 Source = str | os.PathLike[str] | Data
-
-
-@dataclass(frozen=True)
-class Budget:
-    seconds: float
-    began: float  # by `time.monotonic`
-    world: World
-
-    def left(self) -> float:
-        return self.seconds - self.world.mean(time.monotonic() - self.began)
 
 
 def plan(source: Source, options: TrainOptions, world: World, began: float) -> RunSetup:
@@ -56,9 +46,11 @@ def plan(source: Source, options: TrainOptions, world: World, began: float) -> R
     setup = _setup(data, options, rule, size, world, min(most, round(budget.left() / rehearsal.step_seconds())))
     if setup.config != rehearsal.setup.config:  # dropout, for one, takes time
         rehearsal = Rehearsal(setup, world)
-    values = _fitting(rehearsal, budget, most)
+    values, forecast = _fitting(rehearsal, budget, most)
     values |= {"time": budget.seconds} if values["steps"] < most else {}
     setup = _timed(make_setup(setup.data, setup.options.updated(**values)), options)
+    if "time" in values and recipe.warmup is None and recipe.decay is None:
+        setup = replace(setup, forecast=forecast)
     if recipe.time is None:
         length = "about five minutes" if "time" in values else "less than the usual five minutes, as the data is small"
         setup.notes.insert(0, f"Training for {length}; --time or --steps sets another length.")
@@ -88,7 +80,7 @@ def plan_resumed(
         spent = seconds_in(earlier["time"]) if earlier["time"] else saved["seconds"]
         if (added := seconds_in(asked.time) - spent) <= 0:
             raise ValueError(f"the run has had {shown_seconds(spent)}; --time is its new total, so it must be longer")
-        values = _fitting(Rehearsal(before, world), Budget(added, began, world), MAX_STEPS - done, done)
+        values, _ = _fitting(Rehearsal(before, world), Budget(added, began, world), MAX_STEPS - done, done)
         setup = make_setup(data, before.options.updated(**values, epochs=None, time=asked.time))
         return replace(setup, extended=(*before.extended, done))
     longer = saved.get("result") and setup.steps > done and setup.steps != before.steps
@@ -140,27 +132,23 @@ def _largest(
     return best
 
 
-def _fitting(rehearsal: Rehearsal, budget: Budget, most: int, done: int = 0) -> dict[str, Any]:
+def _fitting(rehearsal: Rehearsal, budget: Budget, most: int, done: int = 0) -> tuple[dict[str, Any], Forecast]:
     """The steps, up to `most` more than are `done`, and the validations that fill what is left of the budget."""
     setup, execution = rehearsal.setup, rehearsal.setup.options.execution
     expected = min(budget.seconds, most * rehearsal.step_seconds())
     saving = rehearsal.saving_seconds()
     step = rehearsal.step_seconds(min(TIMING_SHARE * expected, MOST_TIMING))
-    step += _CHECKPOINT * saving / execution.checkpoint_every
-    example, held = rehearsal.example_seconds(), len(setup.data.splits["val"])
-    left = budget.left() - _CHECKPOINT * saving
+    example, held, left = rehearsal.example_seconds(), len(setup.data.splits["val"]), budget.left()
 
     epochs = (done + min(most, left / step)) * setup.batch_size / setup.data.splits["train"].epoch
     allowed, fewest = (VALIDATING_SHARES[1] * left, 6) if epochs > 1.5 else (VALIDATING_SHARES[0] * left, 1)
     # A run that trains on keeps its examples, so that its scores can be compared.
     examples = execution.eval_examples or (held if done else max(setup.batch_size, int(allowed / fewest / example)))
     validation = min(examples, held) * example + saving
-    left -= validation * bool(done)
     if (every := execution.eval_every) is None:
-        count = max(1, min(MOST_VALIDATIONS, int(allowed / validation)))
-        steps = max(1, min(most, int((left - count * validation) / step)))
-        every = math.ceil(steps / count)
-    else:
-        steps = max(1, min(most, int((left - validation) / (step + (validation / every if every else 0)))))
+        count = min(MOST_VALIDATIONS, int(allowed / validation))
+        every = math.ceil(max(1, min(most, left / step)) / count) if count > 1 else 0
+    each = _CHECKPOINT * saving / execution.checkpoint_every + (validation / every if every else 0)
+    forecast = Forecast(budget, each, validation * (1 + bool(done)) + _ENDING * saving, most)
     sampled = {"eval_examples": examples} if examples < held else {}
-    return {"steps": done + steps, "eval_every": every, **sampled}
+    return {"steps": done + min(most, forecast.steps(step)), "eval_every": every, **sampled}, forecast

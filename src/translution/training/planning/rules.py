@@ -1,6 +1,6 @@
 """The defaults of each family of models, by the time and the data that a run has. Imports no torch.
 
-A new family adds a `Rule`, and a row of `BEST` if it is the best for its kind of data. docs/training.md has the runs
+A new family adds a `Rule`, and a row of `BEST` if it is the best for its kind of data. docs/time.md has the runs
 from which the figures come.
 """
 
