@@ -1,5 +1,6 @@
 """--time, the defaults and training on. A clock that only work moves stands in for the machine."""
 
+import math
 import shlex
 import shutil
 import signal
@@ -14,6 +15,8 @@ from safetensors.torch import load_file
 
 from training import tiny
 from translution import evaluate, load, predict, train
+from translution.data.options import DataOptions
+from translution.data.pipeline import open_data
 from translution.runs.data import load_kind
 from translution.runs.folder import read_log, read_run
 from translution.tasks.classification import Classification
@@ -21,6 +24,7 @@ from translution.tasks.metrics import calibration_error
 from translution.training import loop, scoring, step
 from translution.training.options import Recipe, seconds_in
 from translution.training.planning import budget, forecast, pace, rules, stopwatch
+from translution.training.planning.schedule import forgets
 
 SMALL = {"dim": 8, "depth": 1, "batch_size": 4, "quiet": True}
 READING = 5
@@ -151,6 +155,24 @@ def test_a_very_short_text_gets_a_smaller_model(tmp_path):
     train(tiny.write_text(tmp_path / "a.txt", "to be or not to be, that is it"), tmp_path / "run", steps=2, quiet=True)
     config = load(tmp_path / "run").config
     assert config.context < 10 and config.vocab == 257 and config.dim < 128
+
+
+@pytest.mark.parametrize(
+    ("steps", "begun_at", "emptied"), [(14, 0, []), (15, 0, [10]), (34, 0, [10, 20]), (30, 13, [14, 20]), (19, 8, [10])]
+)
+def test_ngrams_start_each_epoch_afresh_if_they_can_fill_up_again(steps, begun_at, emptied):
+    assert [at for at in range(begun_at + 1, steps + 1) if forgets(at, steps, 10, begun_at)] == emptied
+
+
+def test_a_run_that_empties_its_ngrams_resumes_exactly(text, tmp_path):
+    options = SMALL | {"steps": 40, "context": 8, "eval_every": 1}
+    train(text, tmp_path / "whole", **options)
+    epoch = open_data(text, DataOptions(tokenizer="bpe:257", context=8)).split("train").epoch
+    tiny.interrupt(text, tmp_path / "run", math.ceil(epoch / 4), **options)
+    assert not tiny.weights(tmp_path / "run")["ngrams.weight"].any()
+    train(text, tmp_path / "run", resume=True, quiet=True)
+    tiny.assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    assert tiny.weights(tmp_path / "run")["ngrams.weight"].any()
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from translution.training.optimizers import Optimizer, make_optimizer
 from translution.training.options import MAX_STEPS, Execution, TrainOptions
 from translution.training.parallel import gather, materialise, replicate
 from translution.training.planning.budget import plan, plan_resumed
-from translution.training.planning.schedule import rate
+from translution.training.planning.schedule import forgets, rate
 from translution.training.planning.stopwatch import Stopwatch
 from translution.training.presets import from_keywords
 from translution.training.progress import Progress, tensorboard_writer
@@ -146,6 +146,8 @@ class _Training:
         recipe, execution = setup.options.recipe, setup.options.execution
         module = replicate(self.model.train(), execution, world)
         rows, pin = world.share(setup.batch_size), world.device.type == "cuda"
+        ngrams = getattr(self.model, "ngrams", None) if setup.data.kind.causal else None
+        epoch = setup.data.splits["train"].epoch / setup.batch_size
         stream: Any = setup.batches.stream(at.step, MAX_STEPS, rows=rows, workers=execution.workers, pin_memory=pin)
         with closing(stream) as batches:
             while True:
@@ -179,6 +181,8 @@ class _Training:
                 with at.clock.running():
                     update(self.model, self.optimizer, lr=lr, norm=norm, clip=recipe.clip or 0)
                 at.step += 1
+                if ngrams is not None and forgets(at.step, setup.steps, epoch, setup.begun_at):
+                    ngrams.weight.detach().zero_()
                 self.progress.trained(at.step, loss=loss, lr=lr, grad_norm=norm, seconds=at.clock.seconds)
 
     def finish(self, metrics: dict[str, Any]) -> dict[str, Any]:

@@ -66,9 +66,9 @@ def _vocab(wanted: int, most: int) -> int:
 
 
 def _lm_by_length(values: Values, steps: int, epochs: float) -> Values:
-    """Hashed n-grams gain from many rows on new text, and learn by heart a text that is repeated."""
-    tokens = steps * values["batch_size"] * values["context"]
-    rows = 2 ** min(18, max(14, round(math.log2(tokens / 4)))) if epochs < 1.5 else 0
+    """The n-grams get a row for every four tokens that they meet between two emptyings."""
+    tokens = steps * values["batch_size"] * values["context"] / max(1, epochs)
+    rows = 2 ** min(18, max(10, round(math.log2(tokens / 4))))
     repeated = {"dropout": 0.1, "weight_decay": 0.3, "lr": float(f"{values['lr'] * 4 / epochs:.2g}")}
     return {"ngrams": rows, **(repeated if epochs > 5 else {})}
 

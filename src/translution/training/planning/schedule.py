@@ -27,3 +27,13 @@ def rate(step: int, steps: int, recipe: Recipe, begun_at: int = 0) -> float:
     if own.schedule == "linear":
         return own.lr * (steps - step) / (steps - flat)
     return own.lr * (1 + math.cos(math.pi * (step - flat) / (steps - flat))) / 2
+
+
+def forgets(step: int, steps: int, epoch: float, begun_at: int = 0) -> bool:
+    """Whether a table of n-grams is emptied after `step` updates, with `epoch` steps in an epoch.
+
+    It learns a text by heart in one reading, and on the second the model would come to trust it blindly. So it starts
+    each epoch afresh, unless too few steps are left to fill it; a run that trains on makes up for such an epoch.
+    """
+    spared = step == begun_at + 1 and begun_at > epoch and begun_at % epoch < epoch / 2
+    return (spared or step // epoch > (step - 1) // epoch) and steps - step >= epoch / 2
