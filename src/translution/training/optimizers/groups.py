@@ -8,6 +8,7 @@ from translution.training.options import Recipe
 
 # An lm's rates, as multiples of that of its blocks' matrices. The scheme is modded-nanogpt's and nanochat's.
 RATES = {"embedding": 15.0, "ngrams": 4.0, "head": 1.25, "rest": 2.0}
+CLASSIFIER_RATES = {"embedding": 1.0, "ngrams": 0.15, "head": 1.0, "rest": 1.0}  # an encoder's embedding starts small
 BETAS = (0.8, 0.99)
 TABLES = ("embedding", "ngrams")  # of which a step reads few rows
 
@@ -15,21 +16,23 @@ TABLES = ("embedding", "ngrams")  # of which a step reads few rows
 def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
     """Groups for `Optimizer`."""
     if model.lean and model.config.family == "gpt":
-        return _lean_groups(model, recipe)
+        return _lean_groups(model, recipe, RATES)
+    if model.lean and getattr(model.config, "classes", None):
+        return _lean_groups(model, recipe, CLASSIFIER_RATES)
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
     return [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
 
 
-def _lean_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
+def _lean_groups(model: Model, recipe: Recipe, rates: dict[str, float]) -> list[dict[str, Any]]:
     """Only the matrices decay."""
     matrices = dict(hidden_matrices(model))
     parts: dict[str, list[Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter not in matrices:
             part = name.partition(".")[0]
-            parts.setdefault(part if part in RATES else "rest", []).append(parameter)
+            parts.setdefault(part if part in rates else "rest", []).append(parameter)
     adam = {"betas": BETAS, "eps": 1e-10, "weight_decay": 0.0}  # a rare token's gradients are tiny
-    rest = {"params": parts.pop("rest"), "rate": RATES["rest"], "betas": BETAS, "weight_decay": 0.0}
-    groups = [adam | {"params": own, "rate": RATES[part], "rowwise": part in TABLES} for part, own in parts.items()]
+    rest = {"params": parts.pop("rest"), "rate": rates["rest"], "betas": BETAS, "weight_decay": 0.0}
+    groups = [adam | {"params": own, "rate": rates[part], "rowwise": part in TABLES} for part, own in parts.items()]
     return [{"params": [*matrices], "betas": BETAS, "weight_decay": recipe.weight_decay}, rest, *groups]

@@ -54,7 +54,8 @@ class Rule:
         near = min(self.sizes, key=lambda size: abs(math.log(size.options["dim"] / max(1, dim)))).options
         heads = max(1, dim * near["heads"] // near["dim"])
         heads = next(count for count in range(heads, 0, -1) if count == 1 or dim % (2 * count) == 0)
-        return replace(self, sizes=(Size({**near, "heads": heads, "lr": near["lr"] * share}),), usual=0)
+        own = {"heads": heads, "lr": near["lr"] * share, "mlp_dim": None}
+        return replace(self, sizes=(Size({**near, **own}),), usual=0)
 
 
 def _size(dim: int, depth: int, heads: int, batch_size: int, lr: float, *least: int, **others: Any) -> Size:
@@ -103,7 +104,7 @@ LM = Rule(
 ENCODER = Rule(
     {**_MUON, "model": "encoder-a", "mixer": "depthwise", "block": "lean", "metric": "loss"},  # accuracy is too noisy
     (
-        _size(96, 1, 3, 32, 4e-4),
+        _size(96, 1, 3, 32, 4e-4, mlp_dim=192),
         _size(128, 2, 4, 64, 1e-3, 2000, 40_000),
         _size(256, 4, 4, 128, 1e-3, 8000, 400_000),
     ),
