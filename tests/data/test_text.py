@@ -99,6 +99,7 @@ def test_the_c_locale_changes_nothing(tmp_path):
         (b"abc", "too short"),
         ("café\n".encode() * 20_000 + b"caf\xe9", "line 20001 holds the byte 0xe9"),
         ("some text".encode("utf-16-le"), "save it as UTF-8"),
+        (b"\xef\xbb\xbfcaf\xe9 au lait", "--encoding"),
         ("some text 語".encode()[:-1], "--encoding"),
     ],
     ids=lambda value: str(value)[:20],

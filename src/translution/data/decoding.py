@@ -18,7 +18,7 @@ _WHOLE = re.compile(rb"(?:..){0,32790}(?:.?\Z|(?![\x80-\xbf]|.?[\xdc-\xdf]))|", 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 # What UTF-8, Shift JIS and the other scripts look like in Windows-1252.
 _MIXED = re.compile(
-    r"[\0\udc80-\udcff]|â€|Ã[\xa0-\xbf]|[à-ï][¡-º]\Z|ƒ[@-~]|([^\0-\x7f])(?!\1)(?:[^\0-\x7f]{6}|[¡-ÿ]{3})"
+    r"[\0\udc80-\udcff]|â€|ï»¿|^ÿþ|Ã[\xa0-\xbf]|[à-ï][¡-º]\Z|ƒ[@-~]|([^\0-\x7f])(?!\1)(?:[^\0-\x7f]{6}|[¡-ÿ]{3})"
 )
 # The last place where tokenizers start a new token anyway: before a lone space or line break.
 _LAST_GAP = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
