@@ -55,7 +55,8 @@ def pieces(path: Path, reading: Reading) -> Iterator[str]:
                 yield text[:cut]
                 rest = text[cut:]
     except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} text: {error}; save it as UTF-8, or give its --encoding") from error
+        advice = "save it as UTF-8, or give its --encoding, such as cp1251 or shift_jis"
+        raise ValueError(f"{path} is not {encoding} text: {error}; {advice}") from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from error
     if blank:
