@@ -49,3 +49,14 @@ def test_the_run_stores_the_choice_and_keeps_it_on_another_machine(
 def test_validation_is_in_float32(text, tmp_path):
     result = loop.train(text, tmp_path / "run", **tiny.TEXT, precision="bfloat16")
     assert result["loss"] == pytest.approx(evaluate(tmp_path / "run", text, split="val")["loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("model", ["gpt-a", "lm-a"])
+def test_a_run_in_bfloat16_resumes_bit_for_bit(model, text, tmp_path, monkeypatch):
+    options = tiny.TEXT | {"model": model, "mixer": "depthwise", "optimizer": "muon", "precision": "bfloat16"}
+    loop.train(text, tmp_path / "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "seed_dropout", tiny.signal_at(3))
+        loop.train(text, tmp_path / "stopped", **options)
+    loop.train(text, tmp_path / "stopped", **options, resume=True)
+    tiny.assert_same_weights(tmp_path / "stopped", tmp_path / "whole")
