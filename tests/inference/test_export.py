@@ -23,7 +23,7 @@ CASES = {
     "class folders": ({"mixer": "depthwise"}, [*map(pixels, range(7))], lambda x: np.float32(x)[:, None]),
     "a table of images": ({"mixer": "alpha"}, [*map(pixels, range(7))], lambda x: np.float32(x)[:, None]),
     "sequences": ({"mixer": "attention"}, [*map(signal, range(7))], np.float32),
-    "tagged texts": ({"mixer": "depthwise", "context": 32}, TEXTS, ids_of),
+    "tagged texts": ({"mixer": "depthwise", "context": 32, "tokenizer": "bytes"}, TEXTS, ids_of),
 }
 
 
@@ -55,7 +55,7 @@ def test_one_file_answers_as_predict_does_at_any_batch_size(name, tmp_path, cli)
 
 @pytest.mark.slow
 def test_a_language_model_gives_its_logits(tmp_path):
-    run = trained("documents", tmp_path)
+    run = trained("documents", tmp_path, tokenizer="bytes", ngrams=101)
     assert export(run, tmp_path / "a.onnx")["tokenizer"] == "bytes"
     ids = torch.randint(256, (3, 8))
     (found,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"ids": ids.numpy()})
