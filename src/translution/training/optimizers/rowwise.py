@@ -26,4 +26,5 @@ def coalesced(grad: Tensor) -> Tensor:
     """`grad.coalesce()`, which on a CPU makes a call for each row."""
     rows, places = grad._indices()[0].unique(return_inverse=True)
     values = grad._values().new_zeros(len(rows), grad.shape[1]).index_add_(0, places, grad._values())
-    return torch.sparse_coo_tensor(rows[None], values, grad.shape, is_coalesced=True, check_invariants=False)
+    with torch.sparse.check_sparse_tensor_invariants(False):  # torch 2.11 warns if told so by a keyword
+        return torch.sparse_coo_tensor(rows[None], values, grad.shape, is_coalesced=True)
