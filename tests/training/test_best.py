@@ -33,8 +33,9 @@ def best(run):
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("loss", 1), ("balanced_accuracy", -1)])
-def test_a_run_answers_with_its_best_weights_and_keeps_the_last(metric, sign, arrays, tmp_path):
-    result = train(arrays, run := tmp_path / "run", **OPTIONS, lr=0.3, metric=metric)
+def test_a_run_answers_with_its_best_weights_and_keeps_the_last(metric, sign, arrays, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "rate", lambda step, *_: 0.03 if step < 11 else 10.0)  # the last step wrecks the model
+    result = train(arrays, run := tmp_path / "run", **OPTIONS, metric=metric)
     rows = [row for row in read_log(run) if row["split"] == "val"]
     wanted = min(rows, key=lambda row: (sign * row[metric], row["loss"]))
     assert best(run)["step"] == wanted["step"] < 12
