@@ -34,7 +34,10 @@ def best(run):
 
 @pytest.mark.parametrize(("metric", "sign"), [("loss", 1), ("balanced_accuracy", -1)])
 def test_a_run_answers_with_its_best_weights_and_keeps_the_last(metric, sign, arrays, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "rate", lambda step, *_: 0.03 if step < 11 else 10.0)  # the last step wrecks the model
+    # The last step wrecks the model. Its accuracy on so few examples would be luck, so that is set.
+    monkeypatch.setattr(loop, "rate", lambda step, *_: 0.03 if step < 11 else 10.0)
+    score, spoilt = loop.validate, iter([{}] * 11 + [{"balanced_accuracy": 0.0}])
+    monkeypatch.setattr(loop, "validate", lambda *args: score(*args) | next(spoilt))
     result = train(arrays, run := tmp_path / "run", **OPTIONS, metric=metric)
     rows = [row for row in read_log(run) if row["split"] == "val"]
     wanted = min(rows, key=lambda row: (sign * row[metric], row["loss"]))
