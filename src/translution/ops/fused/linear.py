@@ -31,13 +31,13 @@ def mlp(x: Tensor, up: Tensor, up_bias: Maybe, down: Tensor, down_bias: Maybe, a
     return _mlp(*cast(x, up, up_bias, down, down_bias), activation)
 
 
-def cast(*tensors: Maybe) -> list[Any]:
+def cast(first: Tensor, *others: Maybe) -> list[Any]:
     """As autocast would for a product."""
-    dtype = product_dtype(*tensors)
-    return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]
+    dtype = product_dtype(first)
+    return [x if x is None or x.dtype == dtype else x.to(dtype) for x in (first, *others)]
 
 
-def product_dtype(x: Any, *others: Maybe) -> torch.dtype:
+def product_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
 

@@ -14,7 +14,7 @@ from translution.training.options import Recipe
 
 class Optimizer(torch.optim.AdamW):
     """`matrices` step by Muon, and the tables of a group that is marked "rowwise" by RMSprop. A step uses up their
-    gradients. A group's "rate" is the multiple of the learning rate that it gets, and its "momentum" is Muon's.
+    gradients. A group's "rate" is the multiple of the learning rate that it gets.
     """
 
     def __init__(self, groups: Any, matrices: Iterable[tuple[nn.Parameter, bool]], **options: Any) -> None:

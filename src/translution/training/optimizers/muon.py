@@ -67,10 +67,10 @@ def step(
     weights: Sequence[Tensor], momenta: Sequence[Tensor], tables: Sequence[bool], group: Mapping[str, Any]
 ) -> None:
     """Updates the weights and their momenta, and overwrites their gradients."""
-    lr, decay, momentum = group["lr"], group["weight_decay"], group.get("momentum", MOMENTUM)
+    lr, decay = group["lr"], group["weight_decay"]
     grads: list[Any] = [weight.grad for weight in weights]
-    torch._foreach_lerp_([*momenta], grads, 1 - momentum)
-    torch._foreach_lerp_(grads, [*momenta], momentum)
+    torch._foreach_lerp_([*momenta], grads, 1 - MOMENTUM)
+    torch._foreach_lerp_(grads, [*momenta], MOMENTUM)
     if decay:
         torch._foreach_mul_([*weights], 1 - lr * decay)
     by_shape = defaultdict(list)
