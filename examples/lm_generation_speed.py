@@ -28,7 +28,7 @@ def seconds(call: Callable[[], object]) -> float:
 for name in ("lm-a", "lm-b"):
     model = create_model(name).eval()
     config = model.config
-    trial = Trial("lfm2", config.dim, config.depth, 0, 0, 0, 1, config.context, config.vocab, 0)
+    trial = Trial("lfm2", config.dim, config.depth, 1, config.context, config.vocab, 0, "float32", "cpu")
     left = model.count_parameters() - model.ngrams.weight.numel() - LFM2(trial, 1).inner.num_parameters()
     rival = LFM2(trial, 16 * round(left / (48 * config.dim * config.depth))).inner.eval()
     ids = torch.randint(config.vocab, (1, PROMPT))

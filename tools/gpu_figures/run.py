@@ -7,6 +7,7 @@ import argparse
 import gc
 import json
 import multiprocessing
+import signal
 import subprocess
 import sys
 import time
@@ -38,11 +39,16 @@ def workers() -> int:
 
 def run_tests(folder: Path, processes: int) -> Figures:
     parallel = ["-n", str(processes)] if processes > 1 and find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *parallel, str(folder)]
-    done = subprocess.run(command, timeout=TEST_SECONDS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode:
-        raise RuntimeError(f"the GPU tests failed:\n{done.stdout}")
-    return {"summary": done.stdout.strip().splitlines()[-1]}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--durations=5", "-m", "gpu", *parallel, str(folder)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as tests:
+        try:
+            output = tests.communicate(timeout=TEST_SECONDS)[0]
+        except subprocess.TimeoutExpired:
+            tests.send_signal(signal.SIGINT)  # on which pytest reports the tests so far
+            output = tests.communicate()[0]
+    if tests.returncode:
+        raise RuntimeError(f"the GPU tests failed:\n{output}")
+    return {"summary": output.strip().splitlines()[-1]}
 
 
 def compile_all(setup: Setup, processes: int) -> Figures:
