@@ -1,10 +1,13 @@
 // The C interface. This file is compiled into one library per instruction set, and knows nothing of Python or PyTorch.
 #include "activation.h"
 #include "attention.h"
+#include "batch_norm.h"
+#include "convolution.h"
 #include "cross_entropy.h"
 #include "decoding.h"
 #include "dense.h"
 #include "matmul.h"
+#include "max_pool.h"
 #include "norm.h"
 #include "peak.h"
 #include "points.h"
@@ -66,7 +69,9 @@ EXPORT int points(const PointCall* call, int bytes) {
 
 EXPORT int matmul(const MatmulCall* call) { return call->valid() ? guarded([=] { run_matmul(*call); }) : kInvalid; }
 
-// These three take float32, or bfloat16 if `bytes` is 2.
+EXPORT int convolution(const ConvolutionCall* call) { return call->valid() ? guarded([=] { run_convolution(*call); }) : kInvalid; }
+
+// These five take float32, or bfloat16 if `bytes` is 2.
 EXPORT int norm(const NormCall* call, int bytes) {
   return call->valid() ? guarded([=] { bytes == 2 ? run_norm<BFloat16>(*call) : run_norm<float>(*call); }) : kInvalid;
 }
@@ -78,6 +83,14 @@ EXPORT int activation(const ActivationCall* call, int bytes) {
 EXPORT int cross_entropy(const CrossEntropyCall* call, int bytes) {
   if (!call->valid()) return kInvalid;
   return guarded([=] { bytes == 2 ? run_cross_entropy<BFloat16>(*call) : run_cross_entropy<float>(*call); });
+}
+
+EXPORT int batch_norm(const BatchNormCall* call, int bytes) {
+  return call->valid() ? guarded([=] { bytes == 2 ? run_batch_norm<BFloat16>(*call) : run_batch_norm<float>(*call); }) : kInvalid;
+}
+
+EXPORT int max_pool(const MaxPoolCall* call, int bytes) {
+  return call->valid() ? guarded([=] { bytes == 2 ? run_max_pool<BFloat16>(*call) : run_max_pool<float>(*call); }) : kInvalid;
 }
 
 EXPORT int flush_subnormals(int flush) { return flush_on_every_thread(flush); }
@@ -99,6 +112,7 @@ EXPORT const char* fields(const char* name) {
   FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(PointCall)
   FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(LayerStepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
   FIELDS_OF(MatmulCall) FIELDS_OF(Matrices) FIELDS_OF(NormCall) FIELDS_OF(ActivationCall) FIELDS_OF(CrossEntropyCall)
+  FIELDS_OF(ConvolutionCall) FIELDS_OF(BatchNormCall) FIELDS_OF(MaxPoolCall)
   return nullptr;
 }
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from cases import assert_agrees, assert_autocast_matches_reference, assert_matches_reference, results
 from ops.test_fused import assert_follows, assert_near
+from ops.test_maps import check_convolution, check_norm_and_pool, check_weighted_loss
 from translution import AlphaTranslution, PointTranslution, Translution, create_mixer
 from translution.layers.core.cache import Cache
 from translution.ops import library
@@ -46,6 +47,10 @@ def check_every_kernel():
         assert_agrees(results(layer, x, "native", torch.float64, positions=places.double()), expected, 1e-11)
         assert_agrees(results(layer, x, "native", positions=places), expected, 2e-5)
     check_the_fused_kernels()
+    check_convolution(21, 14, 17, 37, 53)
+    for dtype in (torch.float32, torch.bfloat16):
+        check_norm_and_pool(3, 9, 11, 37, dtype)
+        check_weighted_loss(1501, 11, dtype)
 
 
 def check_the_fused_kernels():

@@ -8,7 +8,7 @@ import tyro
 
 @dataclass(frozen=True)
 class Options:
-    """Draws a run's loss curves, its attention over an input, and what its tables hold by offset."""
+    """Draws a run's loss curves, its attention or its mask over an input, and what its tables hold by offset."""
 
     run: tyro.conf.Positional[Path]
     """A folder written by `translution train`, finished or not."""

@@ -28,6 +28,8 @@ class Options(TableOptions):
     """Texts to classify, each in quotes."""
     top: int = 1
     """How many of the likeliest classes to give. A multi-label run gives all those above one half."""
+    out: Path | None = None
+    """A folder for a segmenter's masks: a PNG for each input, at its size and in the form of the training masks."""
     json: bool = False
     """Print a JSON object a line."""
     device: str = "auto"
@@ -47,10 +49,11 @@ def run(options: Options) -> None:
     if options.text and predictor.kind.is_path(options.text[0]):
         raise ValueError(f"{options.run} reads {predictor.kind.holds}, so it takes no --text")
     table = TableOptions(**{name: getattr(options, name) for name in TABLE_FLAGS})
-    for answer in predictor.stream([*options.text, *map(Path, options.files)], table, options.top, notes):
+    for answer in predictor.stream([*options.text, *map(Path, options.files)], table, options.top, notes, options.out):
         if isinstance(answer, Exception):
             failures.append(answer)
         else:
+            answer = {key: value for key, value in answer.items() if key != "mask" or options.out}
             print(json.dumps(answer) if options.json else _line(answer, predictor.kind.task.cells(answer, options.top)))
     for line in [*notes, *map(str, failures if len(failures) > 1 else ())]:
         print(printable(line), file=sys.stderr)
@@ -66,4 +69,5 @@ def _line(answer: dict[str, Any], cells: list[tuple[str, str]]) -> str:
     place = answer.get("file") or answer["text"]
     place += f"[{answer['index']}]" if "index" in answer else f":{answer['line']}" if "line" in answer else ""
     values = [f"{inert(name)}\t{value}" for name, value in cells]
-    return "\t".join([inert(place), *values, *["truncated"] * ("truncated" in answer)])
+    masks = [inert(answer["mask"])] if "mask" in answer else []
+    return "\t".join([inert(place), *masks, *values, *["truncated"] * ("truncated" in answer)])

@@ -68,6 +68,10 @@ class Split(ABC):
     def metrics(self, loss: float, count: int, observed: Tensor, indices: Sequence[int]) -> dict[str, Any]:
         """From the mean loss over `count` targets, and what the task observed of these examples."""
 
+    def observe(self, outputs: Tensor, targets: Tensor, indices: Sequence[int]) -> Tensor:
+        """A row for each of these examples, with what `metrics` needs of its outputs."""
+        return self.kind.task.observe(outputs, targets)
+
     def baseline(self) -> float | None:
         """What a model that ignores its input scores, where `metrics` does not say."""
         return None
@@ -96,12 +100,18 @@ class Kind(ABC):
     name: ClassVar[str]  # in data.json
     holds: ClassVar[str]  # in messages
     family: ClassVar[str]  # of the models that read it
+    other_families: ClassVar[tuple[str, ...]] = ()  # that do too
+    best: ClassVar[str] = ""  # the rule that `train` follows, if not its family's
     readers: ClassVar[tuple[Reader, ...]]
     flags: ClassVar[tuple[str, ...]]  # the data options that apply, beyond its reader's
     batch_size: ClassVar[int] = 32
     causal: ClassVar[bool] = False
 
     skip_bad: bool = False
+
+    @classmethod
+    def read_by(cls, family: str) -> bool:
+        return family in (cls.family, *cls.other_families)
 
     @classmethod
     @abstractmethod
@@ -123,7 +133,7 @@ class Kind(ABC):
         """The options of `create_model` that the data decides."""
 
     def model_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that it suggests, beside the ones `given`."""
+        """Those that it suggests for a model of its `family`, beside the ones `given`."""
         for name in given.keys() & {"patch_size", "stem"}:
             raise ValueError(f"--{name.replace('_', '-')} is for images, but the data is {self.holds}")
         return {}
@@ -155,8 +165,15 @@ class Kind(ABC):
         """Whether training fits the probabilities to the validation split."""
         return False
 
+    def safe(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """A rule's defaults, without any augmentation that does not apply here, or would change a label."""
+        return {name: value for name, value in defaults.items() if name not in vars(Augment())}
+
+    def preload(self, split: Any, seconds: float) -> None:  # noqa: B027
+        """Spends up to that long on what would slow the first epoch alone, and so mislead a timing."""
+
     def check_training(self, split: Any, augment: Augment) -> None:
-        if augment != Augment():
+        if any(vars(augment).values()):
             raise ValueError(f"augmentation is for images, which {split.name} does not hold")
 
     @abstractmethod

@@ -192,3 +192,7 @@ class Labelled(Kind):
     def answer(self, example: Any, outputs: Tensor, top: int) -> dict[str, Any]:
         """What `predict --json` prints of one row of the model's outputs."""
         return self.task.answer(self.task.predictions(outputs[None])[0], top)
+
+    def written(self, answer: dict[str, Any], folder: Path, taken: set[str]) -> dict[str, Any]:
+        """The answer, once the file that it stands for is in `folder`, under a name that is not `taken`."""
+        raise ValueError(f"--out is for masks, but the run does {self.task.name}; its answers are printed")

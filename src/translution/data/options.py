@@ -15,7 +15,7 @@ MAX_CONTEXT = 2**24
 SEQUENCE_LAYOUTS = ("NT", "NTC", "NCT")
 POINT_LAYOUTS = ("NPC", "NCP")
 LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW", *SEQUENCE_LAYOUTS, *POINT_LAYOUTS)
-TASK_NAMES = ("classification", "multilabel", "regression", "language")
+TASK_NAMES = ("classification", "multilabel", "regression", "segmentation", "language")
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
@@ -93,7 +93,7 @@ class DataOptions(TableOptions):
     """How files become examples."""
 
     task: str | None = None
-    """classification, multilabel, regression or language. Default: told from the labels."""
+    """classification, multilabel, regression, segmentation or language. Default: told from the labels."""
     image_size: tuple[int, ...] | None = None
     """The model's input size: one number, or one per axis. Default: the data's own, up to the area of 224x224. With
     --canvas, the canvas's size, by default three times the image's. For sequences, the steps to pad to."""
@@ -105,6 +105,9 @@ class DataOptions(TableOptions):
     center_crop: float | None = None
     """Keep only this fraction of the largest centred box of the input's proportions. ImageNet recipes use 0.875.
     Default: the whole image is resized."""
+    mask_values: str | None = None
+    """The classes in masks, such as 0,1,2 or '#000000,#ff0000'. Any other value is unlabelled. Default: every value,
+    but for 255 among indices."""
     layout: str | None = None
     """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW; for sequences of T steps, NT, NTC or NCT; for
     clouds of P points, NPC or NCP. Default: images or volumes, told from the shape."""
@@ -135,6 +138,8 @@ class DataOptions(TableOptions):
         super().__post_init__()
         if self.task is not None:
             object.__setattr__(self, "task", one_of("task", str(self.task).lower().replace("-", ""), TASK_NAMES))
+        if isinstance(self.mask_values, list | tuple):
+            object.__setattr__(self, "mask_values", ",".join(map(str, self.mask_values)))
         if self.image_size is not None:
             size = (self.image_size,) if isinstance(self.image_size, int) else tuple(self.image_size)
             if not 1 <= len(size) <= 3 or not all(isinstance(side, int) and side > 0 for side in size):
@@ -166,7 +171,7 @@ class DataOptions(TableOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Random changes to training images. The paper uses all five on ImageNet, with mixup 0.8 and cutmix 1.0."""
+    """Random changes to training images. The paper uses the first five on ImageNet, with mixup 0.8 and cutmix 1.0."""
 
     crop: bool = False
     """Crop 8% to 100% of the image at a random aspect ratio, then resize."""
@@ -178,8 +183,19 @@ class Augment:
     """MixUp's alpha; 0 is off."""
     cutmix: float = 0.0
     """CutMix's alpha; 0 is off. With both on, each batch gets one of the two."""
+    shift: float | None = None
+    """Move each image by up to this share of its sides. Unset: none, or for a pyramid 1/16 to 1/8 where that keeps
+    the labels."""
+    zoom: float | None = None
+    """Scale each image and its mask by up to 1 + this, either way. Unset: by how often the run sees its data."""
+    smoothing: float | None = None
+    """The share of each class label that is spread over all classes. The run's probabilities are then calibrated on
+    the validation split. Unset: none, or 0.2 for a pyramid."""
 
     def __post_init__(self) -> None:
+        for name in ("shift", "zoom", "smoothing"):
+            if not 0 <= (getattr(self, name) or 0) < 1:
+                raise ValueError(f"{name} must be from 0 to below 1, got {getattr(self, name)}")
         for name in ("mixup", "cutmix"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be 0 or more, got {getattr(self, name)}")

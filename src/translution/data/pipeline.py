@@ -67,7 +67,7 @@ def open_data(
     cut = (earlier.cut if earlier else Cut()).inherited(options.given("val_fraction"), options.given("split_seed"))
     settled = {**(model or {}), **(vars(first) if first else {}), "skip_bad": False}
     reading = Reading(options, settled, naming=cut.naming)
-    kinds = [kind for kind in KINDS if settled.get("family") in (None, kind.family)]
+    kinds = [kind for kind in KINDS if not settled.get("family") or kind.read_by(settled["family"])]
     path, kind, sources = read_sources(path, kinds, reading)
     cut, splits = cut.assign(path, kind.splits(_to_train(path, sources), reading), reading.notes)
     return _prepared(path, kind.fit(splits, reading, first if type(first) is kind else None), cut, splits, reading)

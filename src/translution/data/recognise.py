@@ -14,18 +14,19 @@ from translution.data.atoms.kind import Atoms
 from translution.data.files import Found, Reader, Reading, ending, listing, walk
 from translution.data.images.kind import Images
 from translution.data.images.pictures import is_picture
+from translution.data.images.segmentation import MaskedImages
 from translution.data.kind import Kind
 from translution.data.naming import split_of
 from translution.data.options import DataOptions
 from translution.data.tables.kind import LabelledTexts
 from translution.data.text.kind import MaskedText, Text
 
-KINDS: tuple[type[Kind], ...] = (Atoms, LabelledTexts, Images, Sequences, Clouds, Text, MaskedText)
+KINDS: tuple[type[Kind], ...] = (Atoms, LabelledTexts, Images, MaskedImages, Sequences, Clouds, Text, MaskedText)
 
 _FOR_ALL = ("task", "val_fraction", "split_seed", "skip_bad")
 _FILES_COUNTED = 2000
 _MAX_WRAPPERS = 8
-_EXPECTED = "class folders of images, IDX or .npz files, text files, a table with labels, XYZ files, or token files"
+_EXPECTED = "class folders of images, images beside masks, IDX or .npz files, text files, a table with labels, XYZ files, or token files"
 _NOT_READ = {
     "is an archive; unpack it first": (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"),
     "is a spreadsheet; save it as CSV": (".xlsx", ".xls", ".ods"),

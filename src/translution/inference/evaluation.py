@@ -83,6 +83,8 @@ def _takes(model: Any, *, context: int = 0, image_size: Sequence[int] = (), mode
     config, wanted = model.config, context or image_size
     if context:
         built, fits = config.context, model.any_length or context <= config.context
+    elif config.family == "pyramid":
+        built, fits = config.image_size, model.any_length
     else:
         smaller = all(new <= old for new, old in zip(config.grid_of(image_size), config.grid, strict=True))
         shrinks = model.positions is None and all("smaller" in mixer.supports for mixer in model.mixers)

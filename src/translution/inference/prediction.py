@@ -35,10 +35,16 @@ class Predictor:
         self.kind = kind.predictor(run)
 
     def __call__(
-        self, inputs: Any, *, top: int = 1, note: Callable[[str], object] = lambda line: None, **table: Any
+        self,
+        inputs: Any,
+        *,
+        top: int = 1,
+        out: str | os.PathLike[str] | None = None,
+        note: Callable[[str], object] = lambda line: None,
+        **table: Any,
     ) -> list[Answer]:
         notes, answers = list[str](), []
-        for answer in self.stream(_listed(inputs), TableOptions(**table), integer("top", top), notes):
+        for answer in self.stream(_listed(inputs), TableOptions(**table), integer("top", top), notes, out):
             if isinstance(answer, Exception):
                 raise answer
             answers.append(answer)
@@ -47,10 +53,10 @@ class Predictor:
         return answers
 
     def stream(
-        self, given: Iterable[Any], table: TableOptions, top: int, notes: list[str]
+        self, given: Iterable[Any], table: TableOptions, top: int, notes: list[str], out: Any = None
     ) -> Iterator[Answer | Exception]:
         """An answer for each example, in order, or the error that takes its place."""
-        found = enumerate(read_inputs(self.kind, given, DataOptions(**vars(table)), notes))
+        found, taken = enumerate(read_inputs(self.kind, given, DataOptions(**vars(table)), notes)), set[str]()
         while batch := list(islice(found, self.kind.at_once)):
             examples = [item[1] for _, item in batch if not isinstance(item, Exception)]
             rows = iter(self._outputs(examples) if examples else ())
@@ -58,7 +64,8 @@ class Predictor:
                 if isinstance(item, Exception):
                     yield item
                 elif (row := next(rows)).isfinite().all():
-                    yield (item[0] or {"index": index}) | self.kind.answer(item[1], row, top)
+                    answer = (item[0] or {"index": index}) | self.kind.answer(item[1], row, top)
+                    yield answer if out is None else self.kind.written(answer, Path(out).expanduser(), taken)
                 else:
                     yield FloatingPointError(f"the outputs for {item[0].get('file', f'input {index}')} are not finite")
 
@@ -83,7 +90,8 @@ def predict(
             arrays or `ase.Atoms`. For a run that reads texts, a string in a list is always a text, and a file is a
             `Path`. Values are on the training data's scale; after 8-bit images, floats from 0 to 1 serve too.
         top: how many of the likeliest classes to list under "top".
-        options: the flags for tables, such as `text_column`; and `note`, which is told what was passed over.
+        options: the flags for tables, such as `text_column`; `note`, which is told what was passed over; and `out`, a
+            folder for a segmenter's masks. An answer's "mask" is the path there, or with no `out` an array.
 
     Raises:
         ValueError: for any input that cannot be answered. It names the file and the line.

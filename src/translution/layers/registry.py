@@ -20,6 +20,7 @@ _HOMES = {
     "translution": "full:Translution",
     "depthwise": "depthwise:DepthwiseTranslution",
     "near": "near:Near",
+    "conv": "conv:Conv",
     "synthesizer": "rivals.synthesizer:Synthesizer",
     "mlp-mixer": "rivals.mlps:MLPMixer",
     "ffn-stack": "rivals.mlps:FFNStack",

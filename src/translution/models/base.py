@@ -28,7 +28,7 @@ class Model(nn.Module):
         super().__init__()
         mixers = self._build_mixers(config, backend, causal=causal, class_token=class_token)
         for mixer in mixers:
-            _check_initialisable(mixer)
+            check_initialisable(mixer)
         if config.positions == "auto":
             config = replace(config, positions="learned" if any(m.wants_positions for m in mixers) else "none")
         self.config = config
@@ -66,6 +66,10 @@ class Model(nn.Module):
     def takes_documents(self) -> bool:
         """Whether every mixer can keep packed documents apart."""
         return all(mixer.takes_documents for mixer in self.mixers)
+
+    def hidden(self) -> list[nn.Module]:
+        """The parts between the input and the head, whose matrices Muon updates."""
+        return [self.blocks]
 
     def count_parameters(self) -> int:
         """How many numbers training changes."""
@@ -105,7 +109,7 @@ class Model(nn.Module):
         return self.norm(last(x, queries=queries, **options))
 
 
-def _check_initialisable(mixer: Mixer) -> None:
+def check_initialisable(mixer: Mixer) -> None:
     """Models are built on the meta device and filled later, which would leave anything else as garbage."""
     for module in mixer.modules():
         name = type(module).__name__

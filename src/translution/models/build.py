@@ -11,10 +11,17 @@ from translution.models.config import ModelConfig
 from translution.models.families.encoder import Encoder
 from translution.models.families.gpt import GPT
 from translution.models.families.points import PointModel
+from translution.models.families.pyramid import Pyramid
 from translution.models.families.vit import ViT
 from translution.ops import BACKENDS
 
-FAMILIES: dict[str, Callable[..., Model]] = {"vit": ViT, "gpt": GPT, "encoder": Encoder, "points": PointModel}
+FAMILIES: dict[str, Callable[..., Model]] = {
+    "vit": ViT,
+    "pyramid": Pyramid,
+    "gpt": GPT,
+    "encoder": Encoder,
+    "points": PointModel,
+}
 
 
 def build_empty(config: ModelConfig, *, backend: str = "auto") -> Model:

@@ -1,5 +1,6 @@
 """Everything that decides a model's shape and function, checked and with no default left open."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -137,6 +138,66 @@ class ViTConfig(ModelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PyramidConfig(ModelConfig):
+    """`dim` is the width of the last stage, and the `mixers` are the blocks of the last two."""
+
+    family: ClassVar[str] = "pyramid"
+
+    image_size: tuple[int, ...]
+    channels: int
+    classes: int
+    stride: int  # of the stem. It and `stages` follow from the size if they are given as None.
+    stages: int
+    pool: str
+    views: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_integers("channels", "classes")
+        one_of("pool", self.pool, ("both", "mean", "max", "none"))
+        one_of("positions", self.positions, ("auto", "none"))
+        one_of("norm", self.norm, ("own",))
+        if not 1 <= (rank := len(self.image_size) if has_axes(self.image_size) else 2) <= 3:
+            raise ValueError(f"a pyramid takes 1 to 3 axes, got image_size {self.image_size}")
+        object.__setattr__(self, "image_size", per_axis("image_size", self.image_size, rank))
+        side = math.prod(self.image_size) ** (1 / rank)
+        stride = (
+            self.stride
+            if self.stride is not None
+            else 1
+            if side < 20
+            else 2
+            if side < 100 * (1 + (self.pool == "none"))
+            else 4
+        )
+        object.__setattr__(self, "stride", bounded_integer("stride", stride, most=16))
+        stages = self.stages if self.stages is not None else min(6, max(2, int(math.log2(max(1, side / stride / 1.7)))))
+        object.__setattr__(self, "stages", bounded_integer("stages", stages, least=2, most=12))
+        object.__setattr__(self, "views", bounded_integer("views", self.views, most=2))
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.grids[-1]
+
+    @property
+    def grids(self) -> list[tuple[int, ...]]:
+        """Each stage's map."""
+        return [tuple(-(-side // (self.stride << stage)) for side in self.image_size) for stage in range(self.stages)]
+
+    @property
+    def widths(self) -> list[int]:
+        """Each stage is half as wide as the next, in multiples of 8, down to 16."""
+        halved = (8 * math.ceil(self.dim / 2**back / 8) for back in range(self.stages - 1, 0, -1))
+        return [*(min(self.dim, max(16, width)) for width in halved), self.dim]
+
+    @property
+    def plan(self) -> list[tuple[MixerSpec, ...]]:
+        """The blocks of each stage. An early one has a convolution for every three mixers, and at least one."""
+        early, half = (MixerSpec("conv", {}),) * max(1, self.depth // 3), self.depth // 2
+        return [*[early] * (self.stages - 2), self.mixers[:half], self.mixers[half:]]
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextConfig(ModelConfig):
     context: int
     vocab: int
@@ -198,7 +259,7 @@ class PointConfig(ModelConfig):
 
 
 CONFIGS: dict[str, type[ModelConfig]] = {
-    config.family: config for config in (ViTConfig, GPTConfig, EncoderConfig, PointConfig)
+    config.family: config for config in (ViTConfig, PyramidConfig, GPTConfig, EncoderConfig, PointConfig)
 }
 
 

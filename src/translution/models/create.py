@@ -31,11 +31,11 @@ def create_model(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
-    """Builds a freshly initialised ViT, language model, text encoder or model of points.
+    """Builds a freshly initialised ViT, pyramid, language model, text encoder or model of points.
 
     Args:
-        name: "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large); "lm-" and a size up to base;
-            or another of `list_models()`.
+        name: "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large); "lm-" or "pyramid-" and a size up
+            to base; or another of `list_models()`.
         mixer: a string such as "alpha:rank=4", a hybrid such as "translution*2+attention*4", or a list with one per
             block. The default is "alpha", or a named model's own.
         dim, depth, heads: override the size's own. A model has at most 1,024 blocks.
@@ -51,6 +51,13 @@ def create_model(
         stem: "patch" (the default), "linear", "polyphase" or "polyphase-conv".
         pool: "class" reads a class token and "mean" the mean of the patches. The default, "auto", is "class" if
             every block's paper has one.
+
+    Pyramid options:
+        image_size, channels, classes: as for a ViT. The size only decides the next two, and the mixers' grids.
+        stride, stages: that of the stem, and how many maps follow. By default the last is 4 to 7 places a side.
+        pool: "both" (the default) adds the "mean" and the "max" of the last map. "none" adds a decoder, and gives
+            logits for each pixel.
+        views: 1. With 2 it also learns mirror images, through a head of their own, and answers with the mean of both.
 
     GPT, lm and encoder options:
         context, vocab: 160 and 50257. An lm's vocab follows its size.

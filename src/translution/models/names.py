@@ -15,9 +15,21 @@ LM_SIZES = {
     "base": (768, 12, 12, 16_384, 32_768),
 }
 
+# dim, depth, heads
+PYRAMID_SIZES = {"a": (128, 2, 4), "b": (256, 4, 8), "c": (384, 6, 12), "base": (768, 12, 24)}
+
 _TEXT = {"context": 160, "vocab": 50257, "block": "paper", "ngrams": 0}
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "vit": {"image_size": 224, "patch_size": 16, "channels": 3, "classes": 1000, "stem": "patch", "pool": "auto"},
+    "pyramid": {
+        "image_size": 224,
+        "channels": 3,
+        "classes": 1000,
+        "stride": None,
+        "stages": None,
+        "pool": "both",
+        "views": 1,
+    },
     "gpt": _TEXT,
     "encoder": {**_TEXT, "classes": None, "pool": "mean", "segments": 0, "projected": False},
     "points": {"channels": 119, "classes": 1, "cutoff": 5.0, "axes": 3, "symmetry": "rotation", "pool": "sum"},
@@ -47,6 +59,10 @@ MODELS: dict[str, dict[str, Any]] = {
     **{
         f"lm-{size}": _LM | dict(zip(("dim", "depth", "heads", "vocab", "ngrams"), sizes, strict=True))
         for size, sizes in LM_SIZES.items()
+    },
+    **{
+        f"pyramid-{size}": {"family": "pyramid", "mixer": "conv", "dim": dim, "depth": depth, "heads": heads}
+        for size, (dim, depth, heads) in PYRAMID_SIZES.items()
     },
     "mlp-mixer-s16": _rival("mlp-mixer", 512, 8, **_IMAGES),
     "mlp-mixer-b16": _rival("mlp-mixer", 768, 12, **_IMAGES),

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from translution.checks import one_of
 from translution.geometry import Geometry
 from translution.geometry.rules import Axis
+from translution.layers.registry import MIXERS
 from translution.layers.spec import MixerSpec
 from translution.models.build import assemble, build_empty
-from translution.models.config import ModelConfig, TextConfig, ViTConfig, per_axis
+from translution.models.config import ModelConfig, PyramidConfig, TextConfig, ViTConfig, per_axis
 from translution.models.create import cast
 from translution.models.memory import check_memory
 from translution.models.storage import plain_state, unwrap
@@ -28,9 +29,9 @@ def resize(
     context: int | None = None,
     mode: str | None = None,
 ) -> Any:
-    """Returns a copy of a ViT built for another `image_size`, or of a text model for another `context`, to fine-tune.
+    """Returns a copy of a ViT or pyramid built for another `image_size`, or of a text model for another `context`, to fine-tune.
 
-    `mode="interpolate"`, the default for a ViT, stretches unshared tables and learned positions over the new grid:
+    `mode="interpolate"`, the default for images, stretches unshared tables and learned positions over the new grid:
     the same scene at another resolution. `mode="extend"`, the default for text, keeps every offset's and position's
     weights and repeats the outermost: more room at the same scale. Rows under "clip", "log" or a `max_distance` always
     keep their offsets.
@@ -44,11 +45,12 @@ def resize(
     """
     old = unwrap(model)
     config = _resized_config(old.config, image_size, context)
-    mode = one_of("mode", ("interpolate" if config.family == "vit" else "extend") if mode is None else mode, MODES)
+    mode = one_of("mode", ("extend" if context else "interpolate") if mode is None else mode, MODES)
     stretch = mode == "interpolate"
+    backends = (mixer.backend for mixer in old.mixers if hasattr(mixer, "backend"))
     specs = [
-        MixerSpec(spec.name, {**spec.options, "backend": mixer.backend}) if "backend" in spec.options else spec
-        for spec, mixer in zip(config.mixers, old.mixers, strict=True)
+        MixerSpec(spec.name, {**spec.options, "backend": next(backends)}) if "backend" in spec.options else spec
+        for spec in config.mixers
     ]
     sample = next(old.parameters())
     new = cast(build_empty(replace(config, mixers=tuple(specs))), sample.dtype)
@@ -58,13 +60,15 @@ def resize(
     moved = {}
     if "positions" in state:
         moved["positions"] = _resize_positions(state["positions"], old.config.grid, config.grid, stretch)
-    for index, (before, after) in enumerate(zip(old.mixers, new.mixers, strict=True)):
+    paths = {module: path for path, module in new.named_modules()}
+    for before, after in zip(old.mixers, new.mixers, strict=True):
         for name, weight in after.named_parameters():
-            key = f"blocks.{index}.mixer.{name}"
+            key = f"{paths[after]}.{name}"
             if name.endswith("_table") and before.geometry != after.geometry:
                 moved[key] = _resize_table(state[key], before.geometry, after.geometry, stretch)
             elif state[key].shape != weight.shape:
-                raise ValueError(f"{specs[index].name} has weights for each slot, so it cannot be resized")
+                own = next(spec.name for spec in specs if MIXERS[spec.name] is type(after))
+                raise ValueError(f"{own} has weights for each slot, so it cannot be resized")
     state = {key: moved[key] if key in moved else value.clone() for key, value in state.items()}
     return assemble(new, state, "this model cannot be resized").train(old.training)
 
@@ -72,11 +76,11 @@ def resize(
 def _resized_config(config: ModelConfig, image_size: Any, context: Any) -> ModelConfig:
     if config.family == "points":
         raise ValueError("a model of points takes any number of them, and has no size to change")
-    if isinstance(config, ViTConfig) and image_size is not None and context is None:
+    if isinstance(config, ViTConfig | PyramidConfig) and image_size is not None and context is None:
         return replace(config, image_size=per_axis("image_size", image_size, len(config.image_size)))
     if isinstance(config, TextConfig) and context is not None and image_size is None:
         return replace(config, context=context)
-    expected = "image_size" if isinstance(config, ViTConfig) else "context"
+    expected = "image_size" if isinstance(config, ViTConfig | PyramidConfig) else "context"
     raise ValueError(f"a {config.family} is resized by {expected} alone, got {image_size=} and {context=}")
 
 

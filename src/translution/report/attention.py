@@ -43,7 +43,7 @@ def attention_on_pixels(model: ViT, image: Tensor) -> tuple[Tensor, Tensor]:
 def draw_image_attention(model: ViT, subject: Subject, title: str, path: Path) -> None:
     image = subject.inputs[0]
     weights, query = (part.numpy() for part in attention_on_pixels(model, image))
-    shown = _viewable(np.asarray(subject.picture))
+    shown = viewable(np.asarray(subject.picture))
     height, width = query.shape
     scale = _TILE / max(height, width)
     pixels = np.ix_(*[(np.arange(max(1, round(side * scale))) / scale).astype(int) for side in query.shape])
@@ -98,7 +98,7 @@ def _maps(model: Model, inputs: Tensor) -> Tensor:
     return torch.cat([weights for weights in model.attention_maps(inputs) if weights is not None])
 
 
-def _viewable(values: np.ndarray) -> np.ndarray:
+def viewable(values: np.ndarray) -> np.ndarray:
     """A picture as (height, width, 3) from 0 to 1. A volume gives its maximum along the depth."""
     values = values.max(0) if values.ndim == 4 else values
     values = values if values.shape[-1] == 3 else values.mean(-1, keepdims=True).repeat(3, -1)

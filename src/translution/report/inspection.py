@@ -7,9 +7,11 @@ import torch
 
 from translution.extras import require
 from translution.layers.registry import describe_mixers
+from translution.models.families.pyramid import Pyramid
 from translution.report.attention import attending_blocks, draw_image_attention, draw_text_attention
 from translution.report.curves import draw_curves
 from translution.report.offsets import draw_offsets
+from translution.report.overlay import draw_overlay
 from translution.runs.data import load_kind
 from translution.runs.folder import read_log
 from translution.runs.opening import open_run
@@ -34,7 +36,13 @@ def inspect_run(run: Path, out: Path, *, file: Path | None = None, prompt: str |
         yield "the attention and the tables of a model of points are not drawn"
         return
     name, path = f"{name} ({describe_mixers(model.config.mixers)})", out / "attention.png"
-    if isinstance(subject, str) or not attending_blocks(model):
+    if isinstance(model, Pyramid):
+        if file is None or isinstance(subject, str):
+            yield subject if isinstance(subject, str) else "--input FILE draws what the model finds in an image"
+        else:
+            drawn = draw_overlay(model, subject, kind.task.outputs, f"{name}: {subject.name}", out / "overlay.png")
+            yield f"{out / 'overlay.png'}: {drawn}, over {subject.name}"
+    elif isinstance(subject, str) or not attending_blocks(model):
         path.unlink(missing_ok=True)  # from an earlier run in the same folder
         yield subject if attending_blocks(model) else "the model's mixers have no attention weights to draw"
     else:

@@ -50,6 +50,8 @@ def _kept(labels: Labels, asked: str | None, earlier: Task | None) -> LabelledTa
 def suggested_task(labels: Labels, asked: str | None) -> type[LabelledTask]:
     if asked == "language":
         raise ValueError(f"--task language does not apply to {labels.name}, which is no text")
+    if asked == "segmentation":
+        raise ValueError(f"--task segmentation takes a folder with images and masks, which {labels.name} is not")
     if asked := asked or labels.task:
         return TASKS[asked]
     if labels.width > 1:

@@ -16,6 +16,7 @@ _LISTED = 30  # rows of a table by class
 _BINS = 15
 _BRIEF = 500  # keys
 _BY_CLASS = ("class", "examples", "recall", "precision", "f1")
+_BY_PIXEL = ("class", "pixels", "iou")
 _BY_TARGET = ("target", "mae", "rmse", "r2", "baseline", "baseline_mae")
 
 
@@ -29,6 +30,7 @@ METRICS = {
     "loss": Metric("loss", ".4f", False),
     "perplexity": Metric("perplexity", ".5g", False),
     "bits_per_byte": Metric("bits per byte", ".4f", False),
+    "miou": Metric("mean IoU", ".2%", True),
     "accuracy": Metric("accuracy", ".2%", True),
     "top5": Metric("top-5", ".2%", True),
     "auc": Metric("AUC", ".4f", True),
@@ -45,6 +47,7 @@ METRICS = {
 _UNDEFINED = {"auc": "one class is absent", "r2": "the target never varies"}
 # By the metric that a task's "baseline" is in.
 _BASELINES = {
+    "miou": "always answering the commonest class",
     "accuracy": "always answering the commonest class",
     "micro_f1": "always answering the commonest classes",
     "rmse": "always answering the mean",
@@ -145,7 +148,7 @@ def shown(name: str, value: float | None) -> str:
 
 
 def tables(metrics: Metrics) -> Iterator[str]:
-    """The figures for each class or target. Of many it shows those with the lowest F1 or R²."""
+    """The figures for each class or target. Of many it shows those with the lowest F1, R² or IoU."""
     found: dict[str, Metrics] = {}
     for key, value in metrics.items():
         figure, slash, name = key.partition("/")
@@ -156,13 +159,13 @@ def tables(metrics: Metrics) -> Iterator[str]:
     if len(rows) > _LISTED:
         yield f"The {_LISTED} worst of {len(rows):,}; --json gives all."
         rows = sorted(rows, key=lambda row: _quality(row[1]))[:_LISTED]
-    title, *figures = _BY_TARGET if "rmse" in metrics else _BY_CLASS
+    title, *figures = _BY_TARGET if "rmse" in metrics else _BY_PIXEL if "miou" in metrics else _BY_CLASS
     cells = [[name, *(_cell(row.get(figure)) for figure in figures)] for name, row in rows]
     yield markdown_table([[title, *figures], *cells], left=1).rstrip("\n")
 
 
 def _quality(figures: Metrics) -> float:
-    value = figures.get("f1", figures.get("r2"))
+    value = figures.get("f1", figures.get("r2", figures.get("iou")))
     return math.inf if value is None else float(value)
 
 

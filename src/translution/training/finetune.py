@@ -18,7 +18,7 @@ from translution.models.resize import resize
 from translution.models.storage import is_of_transformers, load, load_config
 from translution.runs.data import DATA, load_fitted, load_kind
 from translution.training.options import Architecture
-from translution.training.parallel import fill, unshard
+from translution.training.parallel import HEADS, fill, unshard
 
 _FIXED = {"channels": "--channels", "vocab": "--tokenizer"} | {
     key: f"--{key}" for key in ("cutoff", "symmetry", "axes")
@@ -43,6 +43,8 @@ def adapt_config(architecture: Architecture, kind: Any) -> tuple[ModelConfig, li
     for name, flag in _FIXED.items():
         if name in sizes and sizes[name] != getattr(old, name):
             raise ValueError(f"{init} has {name} {getattr(old, name)}, but the data has {sizes[name]}; check {flag}")
+    if getattr(old, "pool", None) == "none":  # a segmenter's encoder may go on to classify
+        sizes = {"pool": "both"} | sizes
     config = replace(old, dropout=architecture.dropout or 0.0, **sizes)
     notes = [f"Starting from the weights in {init}."]
     if config.grid != old.grid:
@@ -58,8 +60,8 @@ def copy_weights(model: Model, init: str, kind: Any) -> None:
     source = load(init, device="cpu", dtype=torch.float32)
     rows = _head_rows(init, source.config, kind)
     weights = (source if source.config.grid == model.config.grid else resize(source, **kind.resizing())).state_dict()
-    for name, parameter in model.named_parameters():
-        if rows is None or not name.startswith("head."):
+    for name, parameter in (*model.named_parameters(), *model.named_buffers()):
+        if rows is None or not name.startswith(HEADS):
             if name in weights:
                 fill(parameter, weights[name])
         elif rows:

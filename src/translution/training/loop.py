@@ -20,13 +20,14 @@ from translution.data.pipeline import Data
 from translution.display import printable
 from translution.models.base import Model
 from translution.models.build import build_empty
+from translution.models.families.pyramid import Pyramid
 from translution.runs import folder
 from translution.tasks.metrics import badness
 from translution.training import finetune
 from translution.training.memory import check_fits
 from translution.training.optimizers import Optimizer, make_optimizer
 from translution.training.options import MAX_STEPS, Execution, TrainOptions
-from translution.training.parallel import gather, materialise, replicate
+from translution.training.parallel import gather, materialise, replicate, share_buffers
 from translution.training.planning.budget import plan, plan_resumed
 from translution.training.planning.schedule import forgets, rate
 from translution.training.planning.stopwatch import Stopwatch
@@ -102,6 +103,8 @@ def fit(
             finetune.copy_weights(model, str(out), setup.data.kind)
         elif options.architecture.init is not None and not resuming:
             finetune.copy_weights(model, options.architecture.init, setup.data.kind)
+        elif isinstance(model, Pyramid) and not resuming:
+            model.whiten(setup.batches.get(0)[0].nan_to_num())
         # Only now is the folder touched, so that a refusal above leaves it as it was.
         with world.together():
             if world.first:
@@ -193,7 +196,7 @@ class _Training:
                 folder.write_run(self.work, record | {"finishing": True})
         if (best := read_best(self.work)) and best["step"] != at.step:
             metrics = best["val"]
-        weights = gather(dict(self.model.named_parameters()), self.world)
+        weights = gather(self.model.state_dict(), self.world)
         with self.world.together():
             if first:
                 save_answering(self.model.config, weights, self.work)
@@ -224,6 +227,7 @@ class _Training:
 
     def _validate(self) -> dict[str, Any]:
         setup, at = self.setup, self.at
+        share_buffers(self.model, self.world)
         metrics = self._read(validate, setup, self.model, self.world, self._stop_if_asked)
         temperature = metrics.pop("temperature", 1.0)
         self._require_finite("validation loss", metrics["loss"])

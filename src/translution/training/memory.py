@@ -7,7 +7,7 @@ import torch
 
 from translution.memory import free_memory, in_bytes
 from translution.models.base import Model
-from translution.models.config import EncoderConfig, ViTConfig
+from translution.models.config import EncoderConfig, PyramidConfig, ViTConfig
 from translution.models.memory import check_memory
 from translution.training.options import TrainOptions
 from translution.training.parallel import is_sharded
@@ -33,6 +33,9 @@ def activation_bytes(model: Model, examples: int, options: TrainOptions) -> int:
     config = model.config
     if getattr(config, "classes", None) and config.family == "encoder":
         return 0  # its texts may be far shorter than the context
+    if isinstance(config, PyramidConfig):  # each stage has at least two maps, and a loss three of its logits
+        maps = sum(2 * width * math.prod(grid) for width, grid in zip(config.widths, config.grids, strict=True))
+        return examples * (2 * maps + 12 * config.classes * math.prod(config.image_size) * (config.pool == "none"))
     block = 4 * config.dim + 2 * config.mlp_dim
     kept = config.dim if options.execution.activation_checkpointing else block
     width = 2 if options.recipe.precision == "bfloat16" else 4
@@ -58,7 +61,7 @@ def check_fits(model: Model, options: TrainOptions, world: World, examples: int)
             f"has {in_bytes(free - 0.75 * state)} free beside the model; "
             "use --accumulate, --activation-checkpointing or a smaller --batch-size"
         )
-    if isinstance(model.config, ViTConfig):
+    if isinstance(model.config, ViTConfig | PyramidConfig):
         # A process loads its whole share of a batch, and the stem copies each piece into patches.
         loaded = examples * options.execution.accumulate
         inputs = 4 * neighbours * (loaded + examples) * model.config.channels * math.prod(model.config.image_size)

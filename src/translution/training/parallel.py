@@ -20,6 +20,8 @@ from translution.training.options import Execution
 from translution.training.speed.fusing import fuse
 from translution.training.world import World
 
+HEADS = "head.", "mirror_head."  # the weights that give the logits
+
 
 def is_sharded(execution: Execution, world: World) -> bool:
     return world.size > 1 and execution.parallel == "fsdp"
@@ -70,6 +72,12 @@ def replicate(model: Model, execution: Execution, world: World) -> nn.Module:
     return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
+def share_buffers(model: Model, world: World) -> None:
+    """Each process keeps BatchNorm's statistics of its own examples. The first's are saved, so they are scored too."""
+    for buffer in model.buffers() if world.size > 1 else ():
+        torch.distributed.broadcast(buffer, 0)
+
+
 @contextmanager
 def deferred_sync(module: nn.Module, defer: bool) -> Iterator[None]:
     """Spares DDP the exchange of gradients that are still accumulating. FSDP2 exchanges them to keep them sharded."""
@@ -97,8 +105,8 @@ def gather(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
 
 def save_weights(model: Model, folder: Path, world: World, temperature: float = 1) -> None:
     """Writes config.json and model.safetensors, with the head divided by `temperature`. Every process must call."""
-    weights = gather(dict(model.named_parameters()), world)
-    weights |= {name: weight / temperature for name, weight in weights.items() if name.startswith("head.")}
+    weights = gather(model.state_dict(), world)
+    weights |= {name: weight / temperature for name, weight in weights.items() if name.startswith(HEADS)}
     with world.together():
         if world.first:
             save_state(model.config, weights, folder)

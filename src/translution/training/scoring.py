@@ -42,11 +42,11 @@ def score(
             between()
             places = range(len(chosen))[start : start + batch_size * world.size]
             places = places[world.share(len(places))]
-            inputs, targets = split.examples([chosen[place] for place in places or [0]])
+            inputs, targets = split.examples(indices := [chosen[place] for place in places or [0]])
             with world.autocast(precision):
                 summed, outputs = split.kind.scored(model, inputs, targets, world.device)
             outputs = outputs.float().cpu() if task.outputs else outputs
-            rows = outputs if calibrating else task.observe(outputs, targets)
+            rows = outputs if calibrating else split.observe(outputs, targets, indices)
             observed = observed if start else rows.new_zeros(len(chosen), rows.shape[1])
             observed[places.start : places.stop] = rows[: len(places)]
             if places:
@@ -81,7 +81,7 @@ def validate(
             batch_size=micro_batch_size(setup, world),
             limit=limit or execution.eval_examples,
             between=between,
-            calibrating=setup.data.kind.calibrates,
+            calibrating=setup.data.kind.calibrates or bool(setup.options.augmentation.smoothing),
         )
 
 

@@ -13,7 +13,7 @@ from translution.data.kind import Kind
 from translution.data.pipeline import Data, Fitted, open_data, reopen_data
 from translution.models.config import ModelConfig
 from translution.models.create import create_model
-from translution.models.names import MODELS, default_mixer, family_of
+from translution.models.names import FAMILY_DEFAULTS, MODELS, default_mixer, family_of
 from translution.ops.fused import products
 from translution.training import finetune
 from translution.training.options import MAX_STEPS, TrainOptions
@@ -22,6 +22,7 @@ from translution.training.planning.rules import vocab_for, with_recipe
 from translution.training.world import World, choose_device
 
 DEFAULT_STEPS = 1000
+_OF_ONE_FAMILY = {key for own in FAMILY_DEFAULTS.values() for key in own}
 
 
 @dataclass(frozen=True)
@@ -91,20 +92,21 @@ def precision_of(options: TrainOptions, kind: Kind) -> str:
 
 def make_setup(source: str | os.PathLike[str] | Data, options: TrainOptions) -> RunSetup:
     """What is still unset is the paper's, unless the options name a model that has a recipe of its own."""
-    options = with_recipe(options)
-    architecture, recipe = options.architecture, options.recipe
     data = source if isinstance(source, Data) else open_for(source, options)
-    kind, notes = data.kind, list[str]()
+    options, kind, notes = with_recipe(options, data), data.kind, list[str]()
+    architecture, recipe = options.architecture, options.recipe
     options = options.updated(precision=precision_of(options, kind))
     if architecture.init is not None:
         config, notes = finetune.adapt_config(architecture, kind)
     else:
         name = architecture.model or f"{kind.family}-a"
-        if family_of(name) != kind.family:
+        if not kind.read_by(family := family_of(name)):
             raise ValueError(f"{data.path} holds {kind.holds}, which {name} does not read")
         given = {key: value for key, value in vars(architecture).items() if value is not None and key != "model"}
         given = ({"stem": MODELS[name]["stem"]} if "stem" in MODELS[name] else {}) | given
-        given |= kind.model_defaults(given)
+        given |= kind.model_defaults(given) if family != "pyramid" else {}
+        for key in (given.keys() & _OF_ONE_FAMILY) - FAMILY_DEFAULTS[family].keys():
+            raise ValueError(f"--{key.replace('_', '-')} does not apply to {name}")
         config = create_model(name, device="meta", **given | kind.model_options()).config
         mixer = architecture.mixer or default_mixer(name, config.depth)
         options = options.updated(model=name, mixer=mixer, patch_size=given.get("patch_size"))

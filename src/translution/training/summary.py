@@ -6,6 +6,7 @@ from pathlib import Path
 
 from translution.layers.registry import describe_mixers
 from translution.layers.spec import format_value
+from translution.models.config import PyramidConfig
 from translution.runs.folder import LAST
 from translution.tasks.metrics import shown
 from translution.training.options import TrainOptions
@@ -28,6 +29,8 @@ def repeating_flags(options: TrainOptions) -> str:
 def understood(setup: RunSetup, parameters: int, world: World) -> list[str]:
     config, (train, val) = setup.config, map(setup.data.split, ("train", "val"))
     tokens = f"{format_value(config.grid)} tokens, " * (math.prod(config.grid) > 1)
+    if isinstance(config, PyramidConfig):
+        tokens = f"maps of {format_value(config.grids[0])} to {format_value(config.grid)}, "
     where = world.device.type + (f" ({world.size} processes, {setup.options.execution.parallel})" * (world.size > 1))
     return [
         *setup.notes,

@@ -22,6 +22,8 @@ class Sequences(Padded):
     name = holds = noun = "sequences"
     family, flags, layouts, unit = "vit", ("image_size", "channels"), SEQUENCE_LAYOUTS, "step"
 
+    other_families = ("pyramid",)
+
     length: int  # that all are padded to
 
     @classmethod
@@ -68,7 +70,8 @@ class Sequences(Padded):
 
     def outputs(self, module: nn.Module, inputs: Any, targets: Tensor, device: torch.device) -> Batch:
         config: Any = unwrap(module).config
-        mask = mask_of(~inputs[:, 0, :: config.patch_size[0]].isnan(), device)
+        patch = getattr(config, "patch_size", None)  # a pyramid takes no mask, and reads padding as the mean
+        mask = mask_of(~inputs[:, 0, :: patch[0]].isnan(), device) if patch else {}
         return module(inputs.where(~inputs.isnan(), 0).to(device), **mask), moved(targets, device)
 
     def graph(self) -> Graph:

@@ -101,7 +101,7 @@ def _labels(name: str, array: MappedArray) -> Labels:
     if len(array.shape) > 2 or array.dtype.kind not in "buifUS":
         raise ValueError(
             f"{name} has {array.dtype} labels of shape {array.shape}, expected a class or a row of numbers for each "
-            "example; segmentation is not offered"
+            "example; masks go in a folder, as picture files"
         )
     if math.prod(array.shape) > MAX_LABEL_VALUES:
         raise ValueError(f"{name} has labels of shape {array.shape}, past the limit of {MAX_LABEL_VALUES:,} values")

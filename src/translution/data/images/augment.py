@@ -1,4 +1,4 @@
-"""The paper's augmentations, each drawn from the generator that it is handed."""
+"""Augmentations, each drawn from the generator that it is handed."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from translution.data.images.pixels import centre_box, resized
 from translution.data.options import Augment
 from translution.extras import require
+from translution.tasks.base import IGNORED
 
 
 def check_augment(name: str, examples: Iterable[np.ndarray], augment: Augment) -> None:
@@ -61,6 +63,51 @@ def _rand_augmented(example: np.ndarray, random: np.random.Generator) -> np.ndar
         return np.atleast_3d(np.array(transform(picture)))
     finally:
         torch.set_rng_state(state)
+
+
+def shifted(inputs: Tensor, places: np.ndarray, share: float) -> Tensor:
+    """Moves each of (examples, channels, *size) by whole pixels, and repeats its edge. `places` run from 0 up to 1."""
+    size = inputs.shape[2:]
+    if not any(reaches := [round(share * side) for side in size]):
+        return inputs
+    padded = F.pad(inputs, [reach for reach in reaches[::-1] for _ in range(2)], "replicate")
+    for axis, side in enumerate(size, 2):
+        padded = padded.unfold(axis, side, 1)
+    corners = torch.from_numpy((places * (2 * np.array(reaches) + 1)).astype(np.int64))
+    return padded[(torch.arange(len(inputs)), slice(None), *corners.T)]
+
+
+def survives_shifts(inputs: Tensor, classes: Tensor, share: float) -> bool:
+    """False if the class seems to lie in where things are: an example's nearest neighbour tells it, until it moves."""
+    moved = shifted(inputs, np.random.RandomState(0).random_sample((len(inputs), inputs.ndim - 2)), share)
+    chance = classes.bincount().max() / len(classes)
+    plain, after = (
+        (classes[torch.cdist(own.flatten(1), inputs.flatten(1)).fill_diagonal_(math.inf).argmin(1)] == classes)
+        .float()
+        .mean()
+        for own in (inputs, moved)
+    )
+    return bool(plain - chance < 0.2 or after - chance > (plain - chance) / 2)
+
+
+def moved_with_masks(
+    inputs: Tensor, masks: Tensor, randoms: Sequence[np.random.Generator], augment: Augment
+) -> tuple[Tensor, Tensor]:
+    """Crops, zooms, shifts and flips both alike. A pixel takes its nearest's label, and one from outside has none."""
+    if not (any(vars(augment).values()) and len(inputs)):
+        return inputs, masks
+    size, maps = np.array(masks.shape[1:]), np.zeros((len(inputs), 2, 3), np.float32)
+    for own, random in zip(maps, randoms, strict=True):
+        box = random_box([*size], [*size], random) if augment.crop else [slice(0, side) for side in size]
+        starts, stops = np.array([(edge.start, edge.stop) for edge in box]).T / size
+        zoom = (1 + (augment.zoom or 0)) ** random.uniform(-1, 1)
+        reach = np.rint(size * (abs(1 - zoom) / 2 + (augment.shift or 0))).astype(int)
+        centre = starts + stops - 1 + 2 * random.integers(-reach, reach + 1) / size
+        own[:, :2], own[:, 2] = np.diag(zoom * (stops - starts)[::-1]), centre[::-1]
+        own[0, 0] *= -1 if augment.flip and random.random() < 0.5 else 1
+    grid = F.affine_grid(torch.from_numpy(maps), [*inputs.shape], align_corners=False)
+    labels = F.grid_sample((masks - IGNORED)[:, None].float(), grid, "nearest", align_corners=False)
+    return F.grid_sample(inputs, grid, align_corners=False), labels[:, 0].long() + IGNORED
 
 
 def mixed(inputs: Tensor, targets: Tensor, augment: Augment, random: np.random.Generator) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from translution.checks import some
 from translution.data.cache import remembered
 from translution.data.files import Reading
 from translution.data.images.pictures import COLOUR, DEEP, read_picture, screen
+from translution.data.images.store import Store
 from translution.data.labelled import Source
 from translution.tasks.labels import Labels
 
@@ -29,8 +30,8 @@ class PictureFiles(Source):
 
     def __init__(self, root: Path, names: Sequence[str], labels: Labels, reading: Reading) -> None:
         """`names` are paths from the root."""
-        self.root, self.labels = root, labels
-        self._names, self._ends = bytearray(), array("q", [0])
+        self.root, self.labels, self._stores = root, labels, dict[object, Store]()
+        self._root, self._names, self._ends = os.fspath(root), bytearray(), array("q", [0])
         for name in names:
             self._names += os.fsencode(name)
             self._ends.append(len(self._names))
@@ -50,7 +51,8 @@ class PictureFiles(Source):
         return (bytes(self._names[start:stop]) for start, stop in zip(self._ends, self._ends[1:], strict=False))
 
     def where(self, index: int) -> str:
-        return os.path.join(self.root, os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]])))
+        name = os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]]))
+        return os.path.join(self._root, name)
 
     def having(self, trait: str) -> np.ndarray:
         return np.frombuffer(self._screened.traits.get(trait, bytes(len(self.labels))), bool)
@@ -60,6 +62,11 @@ class PictureFiles(Source):
             return read_picture(self.where(index), at_least, deep=deep)
         except ValueError as error:
             raise ValueError(f"{error}; --skip-bad leaves out files that cannot be decoded") from error
+
+    def store(self, preprocessing: object) -> Store:
+        if preprocessing not in self._stores:
+            self._stores[preprocessing] = Store(len(self.labels))
+        return self._stores[preprocessing]
 
     def keys(self) -> np.ndarray:
         return np.frombuffer(self._screened.keys, "<u8")

@@ -38,7 +38,7 @@ def survey(train: LabelledSplit, reading: Reading, earlier: Any) -> tuple[dict[s
     canvas = None if reading.options.canvas == "none" else reading.get("canvas")
     own = earlier.object_size if earlier and earlier.canvas else _usual_size([shape[:-1] for shape in shapes])
     size = per_axis(reading.get("image_size") or [side * (3 if canvas else 1) for side in own], len(shapes[0]) - 1)
-    if not (reading.get("image_size") or reading.get("patch_size")):
+    if not (reading.get("image_size") or reading.get("patch_size") or hasattr(source, "masks")):
         size = choose_patch(size)[1]
     own, crop = own if canvas else size, reading.get("center_crop")
     if crop or any(shape[:-1] != own for shape in shapes):

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
-from itertools import compress, islice
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -13,21 +13,21 @@ import numpy as np
 from translution.checks import some
 from translution.data.files import Found, Reader, Reading, listing, walk
 from translution.data.images.files import PictureFiles, readable
+from translution.data.images.pairs import masks_folder
 from translution.data.images.pictures import is_picture
 from translution.data.naming import COMPANION, UNSPLIT
 from translution.tasks.labels import Labels
 
-_MASKS = r"(masks?|labels?|annot[a-z]*|segment[a-z]*|segs?|trimaps?|gtfine|gts?|ground.?truths?|targets?)"
-_INPUTS = re.compile(r"images?|imgs?|photos?|inputs?|frames?|raw|originals?|rgb|scans?", re.IGNORECASE)
-_COMPARED = 1000  # names of masks
-
 
 def read_folders(root: Path, reading: Reading) -> dict[str, PictureFiles]:
     classes = {*reading.settled["task"].outputs} if reading.binding else set()
+    if not (reading.options.task or classes) and (masks := masks_folder(root)):
+        raise ValueError(
+            f"{masks} seems to hold a mask for each image, and only a pyramid segments; if it is a class, add "
+            "--task classification"
+        )
     sources: dict[str, PictureFiles] = {}
     for split, (folder, skipped) in _split_folders(root, reading, classes).items():
-        if not (reading.options.task or classes):
-            _refuse_masks(folder)
         groups = _by_inner_split(_pictures(folder, skipped, reading), split, reading)
         if not groups and split in ("train", UNSPLIT):
             raise ValueError(f"{folder} has no readable images in class folders, such as {folder / 'cat' / '1.jpg'}")
@@ -91,7 +91,7 @@ def _split_folders(root: Path, reading: Reading, classes: Collection[str]) -> di
             )
         named = named if splits else {}
     others = [folder for folder in folders if folder not in named]
-    rest = [other for other in others if not COMPANION.fullmatch(other) and _stems(root / other, 1)]
+    rest = [other for other in others if not COMPANION.fullmatch(other) and any(map(is_picture, walk(root / other)))]
     if not named or ([*named.values()] == ["train"] and not classes and _is_class(root, min(named), rest, told)):
         return {UNSPLIT: (root, ())}
     found: dict[str, tuple[Path, Collection[str]]] = {}
@@ -126,26 +126,6 @@ def _is_class(root: Path, lone: str, others: list[str], told: bool) -> bool:
             "subfolders, or add --task classification to take it for a class"
         )
     return len(others) > (not dated)
-
-
-def _refuse_masks(root: Path) -> None:
-    folders = listing(root)[0]
-    for masks in (folder for folder in folders if re.search(rf"(^|[\W_]){_MASKS}($|[\W_\d])", folder, re.IGNORECASE)):
-        for other in folders:
-            alone = len(folders) == 2 and not re.search(_MASKS, other, re.IGNORECASE) and masks.lower() != "mask"
-            if other != masks and (alone or _INPUTS.search(other)):
-                names = _stems(root / masks, _COMPARED)
-                if 2 * len(names & _stems(root / other)) > len(names):
-                    raise ValueError(
-                        f"{root / masks} seems to hold a mask for each image in {other}, and segmentation is not "
-                        "offered; if the two are classes, add --task classification"
-                    )
-
-
-def _stems(folder: Path, most: int | None = None) -> set[str]:
-    """The images' names, without endings and words such as the `_mask` of `1_mask.png`."""
-    stems = (Path(name).stem.lower() for name in islice(filter(is_picture, walk(folder)), most))
-    return {re.sub(rf"{_MASKS}|{_INPUTS.pattern}|[\W_]", "", stem) for stem in stems}
 
 
 def _weight(found: Found) -> float:

@@ -1,9 +1,12 @@
-"""Images and volumes, for a ViT. An example is (*size, channels) until it joins a batch."""
+"""Images and volumes, for a pyramid or a ViT. An example is (*size, channels) until it joins a batch."""
 
 import math
+import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +19,7 @@ from translution.data.arrays.npz import NPZ, is_array
 from translution.data.arrays.source import ArraySource, as_array
 from translution.data.files import Reading, ending
 from translution.data.images import fitting
-from translution.data.images.augment import augmented, check_augment, mixed
+from translution.data.images.augment import augmented, check_augment, mixed, shifted, survives_shifts
 from translution.data.images.files import PictureFiles
 from translution.data.images.folders import FOLDERS
 from translution.data.images.inputs import inputs_in, stacked
@@ -39,7 +42,7 @@ class Images(Labelled):
     """A model's input is `(value / white - mean) / std`."""
 
     name = holds = noun = "images"
-    family, batch_size = "vit", 64
+    family, other_families, best, batch_size = "vit", ("pyramid",), "pyramid", 64
     readers, flags = (FOLDERS, TABLES, NPZ, IDX), ("image_size", "channels", "canvas", "center_crop")
 
     image_size: Size  # the model's input
@@ -67,7 +70,7 @@ class Images(Labelled):
 
     @classmethod
     def takes(cls, source: Any) -> bool:
-        return isinstance(source, PictureFiles) or (isinstance(source, ArraySource) and "H" in source.layout)
+        return type(source) is PictureFiles or (isinstance(source, ArraySource) and "H" in source.layout)
 
     @classmethod
     def noun_for(cls, source: Any) -> str:
@@ -125,12 +128,40 @@ class Images(Labelled):
         return (self.conformed if self.canvas and raw.shape[:-1] == self.image_size else self.prepare)(name, raw)
 
     @property
-    def decoded_size(self) -> int:
+    def decoded_size(self) -> int | None:
         """The side below which decoding smaller would lose detail, even in the smallest random crop."""
         return 4 * max(self.object_size)
 
     def read(self, source: Any, index: int) -> np.ndarray:
         return source.read(index, *(self.decoded_size, self.scale.deep) * isinstance(source, PictureFiles))
+
+    def example(self, source: Any, index: int) -> np.ndarray:
+        if not isinstance(source, PictureFiles):
+            return super().example(source, index)
+        store = source.store(self._decoding)
+        return store[index] if index in store else store.keep(index, super().example(source, index))
+
+    @property
+    def _decoding(self) -> object:
+        return self.object_size, self.center_crop, self.channels, self.scale
+
+    def preload(self, split: Any, seconds: float) -> None:
+        """Threads decode large pictures side by side. On small ones they would wait for Python."""
+        if not isinstance(source := split.source, PictureFiles):
+            return
+        store, stop = source.store(self._decoding), time.monotonic() + seconds
+        waiting, decode = (
+            [index for index in split.members.tolist() if index not in store],
+            partial(Labelled.example, self, source),
+        )
+        with ThreadPoolExecutor(threads := min(8, torch.get_num_threads())) as pool, warnings.catch_warnings():
+            each = pool.map if math.prod(self.object_size) > 2**13 else map
+            for start in range(0, len(waiting), 8 * threads):
+                if time.monotonic() > stop or store.full:
+                    return
+                some = waiting[start : start + 8 * threads]
+                for index, example in zip(some, each(decode, some), strict=True):
+                    store.keep(index, example)
 
     def collate(self, examples: Sequence[np.ndarray], places: np.ndarray | None = None) -> Tensor:
         """(examples, channels, *image_size). An example smaller than that is put on black.
@@ -139,7 +170,9 @@ class Images(Labelled):
         """
         size, wide = self.image_size, np.result_type(np.float32, *examples)
         batch = np.zeros((len(examples), self.channels, *size), wide)
-        for row, example in enumerate(examples):
+        if alike := {(example.shape[:-1], example.dtype.char) for example in examples} == {(size, "B")}:
+            np.divide(np.moveaxis(np.array(examples), -1, 1), np.float32(255), out=batch)
+        for row, example in enumerate(() if alike else examples):
             box = []
             for axis, (outer, inner) in enumerate(zip(size, example.shape, strict=False)):
                 corner = (outer - inner) // 2 if places is None else int(places[row, axis] * (outer - inner + 1))
@@ -154,7 +187,18 @@ class Images(Labelled):
         places = _places(len(split), len(self.image_size))[rows] if self.canvas == "dynamic" else None
         return self.collate([self.example(split.source, index) for index in split.members[rows].tolist()], places)
 
+    def safe(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Only a class is sure to stay what it is when its image moves, and not even every class."""
+        if self.task.name != "classification":
+            return super().safe(train, defaults)
+        moves = defaults.get("shift") and not self.canvas and _survives_shifts(train, defaults["shift"])
+        return {name: value for name, value in defaults.items() if name != "shift" or moves}
+
     def check_training(self, split: Any, augment: Augment) -> None:
+        if augment.zoom:
+            raise ValueError("--zoom is for images with masks; --crop scales others")
+        if augment.smoothing and self.task.name != "classification":
+            raise ValueError(f"--smoothing is for classification, but the task is {self.task.name}")
         check_augment(split.name, (self.example(split.source, index) for index in split.sample(16)), augment)
 
     def training_batch(self, split: Any, sampler: Sampler, step: int, rows: range, augment: Augment) -> Batch:
@@ -172,9 +216,13 @@ class Images(Labelled):
             inputs = self.collate(examples, places if moves else None)
         else:
             inputs = self.batch(split, np.array(indices, np.int64))
-        if blends:
-            return mixed(inputs, self.task.blendable(targets), augment, sampler.for_batch(step))
-        return inputs, targets
+        random = sampler.for_batch(step)
+        if augment.shift:
+            inputs = shifted(inputs, random.random((sampler.batch_size, len(self.image_size)))[wanted], augment.shift)
+        if blends or augment.smoothing:
+            targets, share = self.task.blendable(targets), augment.smoothing or 0
+            targets = targets * (1 - share) + share / targets.shape[1]
+        return mixed(inputs, targets, augment, random) if blends else (inputs, targets)
 
     def is_input(self, name: str) -> bool:
         return is_picture(name) or is_array(name) or ending(name) in _UNDECODED
@@ -209,6 +257,12 @@ class Images(Labelled):
     def from_graph(self, inputs: Tensor) -> Tensor:
         mean, std = (torch.tensor(values).view(-1, *[1] * len(self.image_size)) for values in (self.mean, self.std))
         return (inputs / self.scale.white - mean) / std
+
+
+@lru_cache(maxsize=2)
+def _survives_shifts(train: Any, share: float) -> bool:
+    count = min(512, max(32, 2**23 // (math.prod(train.kind.image_size) * train.kind.channels)))
+    return survives_shifts(*train.examples(np.searchsorted(train.members, train.sample(count))), share)
 
 
 @lru_cache(maxsize=4)

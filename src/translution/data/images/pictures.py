@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ IMAGE_ENDINGS = frozenset(
 )
 DEEP, COLOUR = "more than 8 bits", "colour"
 
+_SMALL = 2**14  # bytes of a JPEG, below which Pillow may spend longer on its header than on its pixels
 _BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLES, _SAMPLE_FORMAT = 258, 262, 274, 277, 339  # TIFF's and EXIF's tags
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
@@ -45,11 +46,33 @@ def read_picture(path: str | os.PathLike[str], at_least: int | None = None, *, d
 
     With `deep`, a picture of more than 8 bits comes with the values that it holds.
     """
-    with open(path, "rb") as file, _opened(path, file) as image:
-        if at_least is not None:
-            image.draft(None, (at_least, at_least))
-        values = _deep_colour(path, file, image) if deep and _is_deep_colour(image) else _values(image)
+    with open(path, "rb", _SMALL) as file:
+        plain = _plain_jpeg(content := file.read(_SMALL))
+        if plain and min(plain[1]) < 2 * (at_least or MAX_PIXELS):
+            with suppress(ValueError):  # the long way finds the words for it
+                pixels = _pillow()[0].frombytes(*plain[:2], content, "jpeg", plain[0], "").tobytes()
+                return np.ndarray((*plain[1][::-1], len(plain[0])), np.uint8, bytearray(pixels))
+        with opened(path, file) as image:
+            if at_least is not None:
+                image.draft(None, (at_least, at_least))
+            values = _deep_colour(path, file, image) if deep and _is_deep_colour(image) else _values(image)
     return values if deep else as_8_bits(str(path), values)
+
+
+def _plain_jpeg(content: bytes) -> tuple[str, tuple[int, int], int] | None:
+    """The mode, size and header's length of a small, whole JPEG with no EXIF. A set's files often share one header."""
+    if len(content) >= _SMALL or content[:2] + content[-2:] != b"\xff\xd8\xff\xd9":
+        return None
+    scan = content.find(b"\xff\xda") + 2
+    return _plain_header(content[: scan + int.from_bytes(content[scan : scan + 2])])
+
+
+@lru_cache(maxsize=64)
+def _plain_header(header: bytes) -> tuple[str, tuple[int, int], int] | None:
+    with suppress(ValueError, OSError), opened("", file := io.BytesIO(header)) as image:
+        if image.mode in ("L", "RGB") and file.tell() == len(header) and all(app == "APP0" for app, _ in image.applist):
+            return image.mode, image.size, len(header)
+    return None
 
 
 def pixels_of(name: str, image: Any, *, deep: bool) -> np.ndarray:
@@ -73,9 +96,12 @@ def screen(path: str) -> tuple[int, bytes, list[str]]:
 
     The key is that of its pixels. For a JPEG it is that of their code, which needs no decoding and holds no metadata.
     """
-    with open(path, "rb") as file:
+    with open(path, "rb", 0) as file:
         content = file.read()
-    with _opened(path, io.BytesIO(content)) as image:
+    if plain := _plain_jpeg(content):
+        key = key_of(content[plain[2] :].partition(b"\xff\xd9")[0])
+        return key, hashlib.sha256(content).digest(), [COLOUR] * (plain[0] == "RGB")
+    with opened(path, io.BytesIO(content)) as image:
         traits = {
             DEEP: image.mode[0] in "IF" or _is_deep_colour(image),
             COLOUR: image.mode[0] not in "1LIF",
@@ -94,7 +120,7 @@ def screen(path: str) -> tuple[int, bytes, list[str]]:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str], file: Any) -> Iterator[Any]:
+def opened(path: str | os.PathLike[str], file: Any) -> Iterator[Any]:
     pillow, formats = _pillow()
     with warnings.catch_warnings(action="ignore"):  # Pillow warns of odd metadata
         try:
@@ -132,11 +158,21 @@ def _values(image: Any) -> np.ndarray:
         )
     else:
         values = np.array(image if image.mode == mode else image.convert(mode))
-    # Pillow's `exif_transpose` also writes the tags back, and fails on a camera's odd ones.
+    return upright(image, np.atleast_3d(values))
+
+
+def upright(image: Any, values: np.ndarray) -> np.ndarray:
+    """Pillow's `exif_transpose` also writes the tags back, and fails on a camera's odd ones."""
     turn, rows, columns = 0, 1, 1
     with suppress(Exception):  # viewers pass over damaged tags too
         turn, rows, columns = _UPRIGHT[image.getexif()[_ORIENTATION]]
-    return np.atleast_3d(values).swapaxes(0, turn)[::rows, ::columns]
+    return values.swapaxes(0, turn)[::rows, ::columns]
+
+
+def upright_size(image: Any) -> tuple[int, int]:
+    """The height and width."""
+    height, width = upright(image, np.broadcast_to(0, image.size[::-1])).shape
+    return height, width
 
 
 def _is_deep_colour(image: Any) -> bool:
@@ -151,6 +187,6 @@ def _deep_colour(path: str | os.PathLike[str], file: Any, image: Any) -> np.ndar
         return args[:-1] + other[args[-1]] if isinstance(args, str) else (swapped(args[0]), *args[1:])
 
     upper = _values(image).astype(np.uint16)
-    with _opened(path, file) as again:
+    with opened(path, file) as again:
         again.tile = [tile._replace(args=swapped(tile.args)) for tile in again.tile]
         return 256 * upper + _values(again)

@@ -1,4 +1,4 @@
-"""A language model's head and its cross-entropy, a few tokens at a time, so that all logits never exist at once.
+"""Cross-entropy. With a language model's head it takes a few tokens at a time, so that all logits never exist at once.
 
 The loss is the end of the graph, so each chunk's gradients are taken while its logits are at hand.
 """
@@ -40,19 +40,20 @@ def _wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+def _losses(logits: Tensor, targets: Tensor, weights: Maybe = None) -> Tensor:
     """Each row's loss. Its gradient replaces the logits."""
     if native.takes("auto", native.FLOAT32_OR_BFLOAT16, logits):
         losses = logits.new_empty(len(logits), dtype=torch.float32)
-        operands = map(native.address, (logits, targets, losses))
+        operands = map(native.address, (logits, targets, losses, weights))
         call = library.struct("CrossEntropyCall")(*logits.shape, native.threads_for(logits.numel()), *operands)
         native.check(library.kernels().cross_entropy(byref(call), logits.element_size()), logits)
         return losses
     counted, index = targets[:, None] >= 0, targets[:, None].clamp(min=0)
+    scale = counted if weights is None else counted * weights[index]
     logs = logits.log_softmax(1, dtype=_wide(logits))
     own = logs.gather(1, index)
-    torch.mul(logs.exp_().scatter_(1, index, own.expm1()), counted, out=logits)
-    return -own.where(counted, 0)[:, 0]
+    torch.mul(logs.exp_().scatter_(1, index, own.expm1()), scale, out=logits)
+    return -(own * scale).where(counted, 0)[:, 0]
 
 
 def _forward(memo: Memo | None, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -79,4 +80,24 @@ def _backward(memo: Memo, grads: Sequence[Tensor], *_: Any) -> list[Maybe]:
     return [None if kept is None else kept * grads[0] for kept in memo.kept]
 
 
+def _weighted_definition(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    wide = _wide(logits)
+    return F.cross_entropy(logits.to(wide), targets.clamp(min=-1), weights.to(wide), ignore_index=-1, reduction="sum")
+
+
+def _weighted_forward(memo: Memo | None, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    slopes = logits.clone(memory_format=torch.contiguous_format)
+    if memo:
+        memo.kept.append(slopes)
+    return _losses(slopes, targets.contiguous(), weights.float().contiguous()).sum()
+
+
 _loss = bind(2, _forward, _backward, _definition)
+# Summed, from (rows, classes) logits, int64 targets of which a negative one is left out, and a weight for each class.
+weighted_cross_entropy = bind(
+    1,
+    _weighted_forward,
+    _backward,
+    _weighted_definition,
+    lambda logits, targets, weights: (targets.shape, weights.shape) == (logits.shape[:1], logits.shape[1:]),
+)

@@ -9,6 +9,8 @@ from translution.training.options import Recipe
 # An lm's rates, as multiples of that of its blocks' matrices. The scheme is modded-nanogpt's and nanochat's.
 RATES = {"embedding": 15.0, "ngrams": 4.0, "head": 1.25, "rest": 2.0}
 CLASSIFIER_RATES = {"embedding": 1.0, "ngrams": 0.15, "head": 1.0, "rest": 1.0}  # an encoder's embedding starts small
+PYRAMID_RATES = {"head": 0.25, "mirror_head": 0.25, "rest": 1.0}
+PYRAMID_MOMENTUM = 0.8  # of Muon
 BETAS = (0.8, 0.99)
 TABLES = ("embedding", "ngrams")  # of which a step reads few rows
 
@@ -19,6 +21,9 @@ def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
         return _lean_groups(model, recipe, RATES)
     if model.lean and getattr(model.config, "classes", None):
         return _lean_groups(model, recipe, CLASSIFIER_RATES)
+    if model.config.family == "pyramid":
+        matrices, *others = _lean_groups(model, recipe, PYRAMID_RATES)
+        return [matrices | {"momentum": PYRAMID_MOMENTUM}, *others]
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
     return [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]

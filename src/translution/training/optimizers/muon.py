@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from translution.layers.conv import Filters
 from translution.layers.rivals.convolutions import ConvS2S
 from translution.models.base import Model
+from translution.models.families.stages import Stem
 from translution.ops.fused.products import multiply
 from translution.training.parallel import fill, unshard
 
@@ -25,11 +27,11 @@ CHUNK = 2**22  # entries that are updated at once, so that no temporary is the s
 
 def hidden_matrices(model: Model) -> Iterator[tuple[nn.Parameter, bool]]:
     """The blocks' weights that map channels to channels, and whether each is a table with a matrix in every row."""
-    for module in model.blocks.modules():
+    for module in nn.ModuleList(model.hidden()).modules():
         for name, weight in module.named_parameters(recurse=False):
             if name.endswith("_table") and weight.ndim == 3:
                 yield weight, True
-            elif name == "weight" and isinstance(module, nn.Linear | ConvS2S):
+            elif name == "weight" and isinstance(module, nn.Linear | ConvS2S | Filters | Stem):
                 yield weight, False
 
 
@@ -67,10 +69,10 @@ def step(
     weights: Sequence[Tensor], momenta: Sequence[Tensor], tables: Sequence[bool], group: Mapping[str, Any]
 ) -> None:
     """Updates the weights and their momenta, and overwrites their gradients."""
-    lr, decay = group["lr"], group["weight_decay"]
+    lr, decay, momentum = group["lr"], group["weight_decay"], group.get("momentum", MOMENTUM)
     grads: list[Any] = [weight.grad for weight in weights]
-    torch._foreach_lerp_([*momenta], grads, 1 - MOMENTUM)
-    torch._foreach_lerp_(grads, [*momenta], MOMENTUM)
+    torch._foreach_lerp_([*momenta], grads, 1 - momentum)
+    torch._foreach_lerp_(grads, [*momenta], momentum)
     if decay:
         torch._foreach_mul_([*weights], 1 - lr * decay)
     by_shape = defaultdict(list)

@@ -12,12 +12,14 @@ from translution.models.storage import load_config
 from translution.training.options import LENGTHS, MAX_STEPS, TrainOptions, seconds_in, shown_seconds
 from translution.training.planning.forecast import Budget, Forecast
 from translution.training.planning.pace import Rehearsal
-from translution.training.planning.rules import DEFAULT_SECONDS, Rule, Size, filled, rule_for
+from translution.training.planning.rule import Rule, Size
+from translution.training.planning.rules import DEFAULT_SECONDS, filled, rule_for
 from translution.training.setup import RunSetup, make_setup, open_for
 from translution.training.world import World
 
 TIMING_SHARE, MOST_TIMING = 0.025, 20  # of the budget, and in seconds
 VALIDATING_SHARES = 0.03, 0.1  # of the budget: for data that is seen once, and for data that may be overfitted
+PRELOADING_SHARE = 0.3
 MOST_VALIDATIONS = 12
 _CHECKPOINT, _ENDING = 4, 2  # copies of the weights that each writes
 _DEARER = 1.3  # the least that a size costs over the one before it
@@ -29,7 +31,8 @@ def plan(source: Source, options: TrainOptions, world: World, began: float) -> R
     """A new run. With neither steps nor a time it gets the default time, or less if its data is soon learned."""
     data = source if isinstance(source, Data) else open_for(source, options, learning=True)
     init, recipe = options.architecture.init, options.recipe
-    rule = rule_for(options.architecture, data.kind.family, vars(load_config(init)) if init else None)
+    saved = load_config(init).to_dict() if init else None
+    rule = rule_for(options.architecture, data.kind.family, data.kind.best, saved)
     rule = rule.without({"context", "ngrams"}) if data is source else rule  # as `compare` has settled them
     sizes = [rule.sizes[0], *(size for size in rule.sizes[1:] if size.data <= data.splits["train"].trainable)]
     counted = recipe.steps is not None or recipe.epochs is not None
@@ -38,6 +41,7 @@ def plan(source: Source, options: TrainOptions, world: World, began: float) -> R
         return _setup(data, options, rule, size, world, _setup(data, options, rule, size, world).steps)
 
     budget = Budget(seconds_in(recipe.time or DEFAULT_SECONDS), began, world)
+    data.kind.preload(data.splits["train"], PRELOADING_SHARE * budget.left())
     size, rehearsal = _largest(data, options, rule, sizes, budget, counted)
     if counted:
         return _timed(_setup(data, options, rule, size, world, rehearsal.setup.steps), options)
@@ -80,6 +84,7 @@ def plan_resumed(
         spent = seconds_in(earlier["time"]) if earlier["time"] else saved["seconds"]
         if (added := seconds_in(asked.time) - spent) <= 0:
             raise ValueError(f"the run has had {shown_seconds(spent)}; --time is its new total, so it must be longer")
+        data.kind.preload(data.splits["train"], PRELOADING_SHARE * added)
         values, _ = _fitting(Rehearsal(before, world), Budget(added, began, world), MAX_STEPS - done, done)
         setup = make_setup(data, before.options.updated(**values, epochs=None, time=asked.time))
         return replace(setup, extended=(*before.extended, done))
@@ -99,7 +104,9 @@ def _setup(data: Data, options: TrainOptions, rule: Rule, size: Size, world: Wor
         options = filled(options, {"tokenizer": f"bpe:{learned}"})
     given = data.kind.model_options() | {"batch_size": options.recipe.batch_size or data.kind.batch_size}
     epochs = steps * given["batch_size"] / _epoch(data)
-    return make_setup(data, filled(options, rule.values(size, given, steps, epochs)))
+    return make_setup(
+        data, filled(options, data.kind.safe(data.splits["train"], rule.values(size, given, steps, epochs)))
+    )
 
 
 def _epoch(data: Data) -> float:

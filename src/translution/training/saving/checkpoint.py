@@ -43,7 +43,7 @@ class Position:
 
 def save_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path, world: World, at: Position) -> None:
     """Writes the checkpoint and then the model, so that no kill leaves an unfinished run's weights without one."""
-    weights = gather(dict(model.named_parameters()), world)
+    weights = gather(model.state_dict(), world)
     tensors = {f"weight.{name}": weight for name, weight in weights.items()}
     for name, parameter in model.named_parameters():
         state = optimizer.state.get(parameter, {})
@@ -89,6 +89,8 @@ def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
                 raise ValueError(f"{path} is not this run's: expected {key} of shape {tuple(target.shape)}")
             return fill(target, file.get_tensor(key))
 
+    for name, buffer in model.named_buffers():
+        restore(buffer, f"weight.{name}")
     for name, parameter in model.named_parameters():
         restore(parameter, f"weight.{name}")
         for moments in MOMENTS:
