@@ -3,45 +3,30 @@
     pip install . transformers
     python examples/lm_against_lfm2.py DATA --seconds 60
 
-DATA holds a train, a valid and a test text. All entries first take steps in turns, which gives each its number of steps
-whatever the machine's drift. Compiling and reading batches are not timed. The validation split chooses each size's rate,
-in shorter runs, and then the size. That is trained with each seed and scored on the test split.
-
-With `--timed-on cpu --device cuda`, a GPU takes the steps that the CPU would have time for. Both come from the log
-where it has them, so they may be in two machines.
+DATA holds a train, a valid and a test text.
 """
 
-import argparse
-import json
 import math
-import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import racing
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Lfm2Config, Lfm2ForCausalLM
 
 from translution import create_model
-from translution.bench.measure import median_seconds
 from translution.data.batches import TrainBatches
 from translution.data.options import DataOptions
 from translution.data.pipeline import Data, open_data
 from translution.training.optimizers import Optimizer, make_optimizer
 from translution.training.optimizers.groups import BETAS, RATES
 from translution.training.options import Recipe
-from translution.training.planning.schedule import forgets, rate
+from translution.training.planning.schedule import forgets
 from translution.training.scoring import score
 from translution.training.speed.fusing import fuse
-from translution.training.speed.process import memory_kept
-from translution.training.step import compute_gradient, update
-from translution.training.world import World, choose_device
-
-SEARCH = 0.4  # of the steps, in which rates are compared
-TIMING = 2.0  # seconds for each model
 
 
 class Trial(NamedTuple):
@@ -55,7 +40,7 @@ class Trial(NamedTuple):
     precision: str
     timed_on: str
     lr: float = 0
-    steps: int = 0  # none in the record of a pace
+    steps: int = 0
     seed: int = 0
 
     @property
@@ -128,29 +113,17 @@ ENTRIES: dict[str, Callable[[Trial, torch.device], tuple[nn.Module, Any]]] = {
 }
 
 
-class Learner:
-    def __init__(self, trial: Trial, data: Data, device: str) -> None:
-        torch.manual_seed(trial.seed)
-        self.trial, self.data, self.world = trial, data, World(choose_device(device))
-        self.model, self.optimizer = ENTRIES[trial.entry](trial, self.world.device)
+class Learner(racing.Learner):
+    def __init__(self, trial: Trial, device: str, data: Data) -> None:
+        super().__init__(trial, device)
+        self.data, (self.model, self.optimizer) = data, ENTRIES[trial.entry](trial, self.world.device)
         self.batches = TrainBatches(data.split("train"), batch_size=trial.batch_size, seed=trial.seed)
 
-    def step(self, batch: tuple[Tensor, Tensor], lr: float) -> None:
-        options: Any = {"kind": self.data.kind, "precision": self.trial.precision}
-        norm = compute_gradient(self.model.train(), batch[0].contiguous(), batch[1], self.world, **options).norm
-        update(self.model, self.optimizer, lr=lr, norm=norm, clip=0)
+    def after(self, steps: int) -> None:
+        epoch = self.data.split("train").epoch / self.trial.batch_size
+        if getattr(self.model, "ngrams", None) and forgets(steps, self.trial.steps, epoch):
+            self.model.ngrams.weight.detach().zero_()
 
-    def train(self) -> None:
-        """By the schedule of `translution train`."""
-        steps, epoch = self.trial.steps, self.data.split("train").epoch / self.trial.batch_size
-        recipe = Recipe(lr=self.trial.lr, warmup=0.02, schedule="linear", decay=0.6)
-        for step in range(steps):
-            self.step(self.batches.get(step), rate(step, steps, recipe))
-            if getattr(self.model, "ngrams", None) and forgets(step + 1, steps, epoch):
-                self.model.ngrams.weight.detach().zero_()
-
-    @torch.no_grad()
-    @torch.compiler.set_stance("force_eager")
     def scores(self) -> dict[str, float]:
         """Bits per byte; and the loss on test passages when they come a second time, over that of the first time."""
         run = partial(score, self.model.eval(), world=self.world, batch_size=64)
@@ -160,72 +133,16 @@ class Learner:
         places = torch.arange(2 * half, device=device)
         parts = [((places + 1) % half > 0) & part for part in (places < half, places >= half)]
         new, again = (self.model(ids, targets=ids.roll(-1, 1).where(part, -100)) for part in parts)
-        return {name: round(value, 4) for name, value in (scores | {"repeat": (again / new).item()}).items()}
-
-
-class Log:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def get(self, trial: Trial) -> dict[str, Any] | None:
-        """The last record of the trial."""
-        records = map(json.loads, self.path.read_text().splitlines()[::-1] if self.path.exists() else ())
-        return next((record for record in records if trial == tuple(map(record.get, Trial._fields))), None)
-
-    def add(self, trial: Trial, **figures: float) -> dict[str, Any]:
-        with self.path.open("a") as file:
-            print(json.dumps(record := trial._asdict() | figures), file=file)
-        return record
-
-
-def paces(models: list[Trial], data: Data, log: Log) -> dict[Trial, float]:
-    """Seconds a step. If the log lacks one model, all are timed again."""
-    if not all(map(log.get, models)):
-        learners = {model: Learner(model._replace(lr=0.01), data, model.timed_on) for model in models}
-        steps: Any = {model: partial(own.step, own.batches.get(0), 1e-4) for model, own in learners.items()}
-        device = next(iter(learners.values())).world.device
-        median_seconds(steps, device, 0)  # which compiles
-        for model, seconds in median_seconds(steps, device, TIMING * len(steps)).items():
-            log.add(model, pace=seconds)
-    return {model: log.get(model)["pace"] for model in models}
-
-
-def result(trial: Trial, data: Data, log: Log, device: str) -> dict[str, Any]:
-    if record := log.get(trial):
-        return record
-    with torch.compiler.set_stance("default" if device == trial.timed_on else "force_eager"):
-        (learner := Learner(trial, data, device)).train()
-    return log.add(trial, **learner.scores())
+        return scores | {"repeat": (again / new).item()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=[*ENTRIES])
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--sizes", nargs="+", default=["64x3", "96x3"], help="each a dim and a depth")
-    parser.add_argument("--rates", nargs="+", type=float, default=[0.005, 0.01, 0.02])
-    parser.add_argument("--seeds", type=int, default=3)
-    shared = {"batch-size": 16, "context": 128, "vocab": 4096, "ngrams": 2**18, "precision": "float32", "timed-on": "cpu"}
-    for name, default in shared.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default)
-    parser.add_argument("--device", help="which trains; by default the one that is timed")
-    parser.add_argument("--log", type=Path, default=Path("lm-trials.jsonl"), help="what it holds is not run again")
-    args = parser.parse_args()
-
-    data, log = open_data(args.data, DataOptions(tokenizer=f"bpe:{args.vocab}", context=args.context)), Log(args.log)
+    shared = {"batch_size": 16, "context": 128, "vocab": 4096, "ngrams": 2**18}
+    args = racing.parser_for(__doc__, [*ENTRIES], ["64x3", "96x3"], **shared).parse_args()
+    data = open_data(args.data, DataOptions(tokenizer=f"bpe:{args.vocab}", context=args.context))
     given = args.batch_size, args.context, data.kind.tokenizer.vocab, args.ngrams, args.precision, args.timed_on
     models = [Trial(entry, *map(int, size.split("x")), *given) for entry in args.entries for size in args.sizes]
-    run = partial(result, data=data, log=log, device=args.device or args.timed_on)
-    with memory_kept(), torch._dynamo.config.patch(recompile_limit=64):
-        full = [model._replace(steps=round(args.seconds / pace)) for model, pace in paces(models, data, log).items()]
-        for entry in args.entries:
-            sizes = [[trial._replace(lr=lr) for lr in args.rates] for trial in full if trial.entry == entry]
-            tuned = [min(own, key=lambda t: run(t._replace(steps=round(SEARCH * t.steps)))["val"]) for own in sizes]
-            best = min(tuned, key=lambda trial: run(trial)["val"])
-            tests = [run(best._replace(seed=seed))["test"] for seed in range(args.seeds)]
-            about = f"{entry}, {best.dim} × {best.depth}, {best.steps} steps at {best.lr}"
-            print(f"{about}: {statistics.mean(tests):.3f} bits per byte, of {tests}")
+    racing.Race(partial(Learner, data=data), args.log, args.device).run(models, args, min)
 
 
 if __name__ == "__main__":

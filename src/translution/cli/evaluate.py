@@ -33,6 +33,10 @@ class Options(TableOptions):
     """Another length for the windows of text."""
     resize: bool = False
     """Adapt the model's tables and positions to that size or context."""
+    beams: int | None = None
+    """For translation: the hypotheses that the search keeps. 1 is greedy. Unset: 5."""
+    length_penalty: float | None = None
+    """For translation: a hypothesis' log-probability is divided by its length to this power. Unset: 1."""
     examples: int | None = None
     """Score this many examples, drawn from a fixed seed. Unset: all."""
     batch_size: int | None = None

@@ -10,7 +10,7 @@ from translution.training.options import Backend
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Continue a text. Prints the prompt, then each token as it is chosen."""
+    """Continue a text. Prints the prompt, then each token as it is chosen. A translator prints the translation."""
 
     run: Positional[str]
     """The folder that `train` wrote."""
@@ -24,6 +24,10 @@ class Options:
     """Draw only from this many of the likeliest tokens."""
     top_p: float | None = None
     """Draw only from the likeliest tokens that hold this share of the probability."""
+    beams: int | None = None
+    """For translation: the hypotheses that the search keeps. 1 is greedy. Unset: 5."""
+    length_penalty: float | None = None
+    """For translation: a hypothesis' log-probability is divided by its length to this power. Unset: 1."""
     seed: int = 0
     """The same seed gives the same text."""
     device: str = "auto"
@@ -37,7 +41,6 @@ def run(options: Options) -> None:
 
     pieces = generate(**asdict(options))
     terminal = sys.stdout.isatty()
-    _write(options.prompt, terminal)
     for piece in pieces:
         _write(piece, terminal)
     print()

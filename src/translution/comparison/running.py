@@ -253,7 +253,7 @@ def _entries(options: CompareOptions, data: Callable[[], Data]) -> dict[str, Ent
         raise ValueError("name what to compare with --mixers, as in --mixers attention alpha, or give a --study")
     else:
         family = data().kind.family if "all" in design.mixers or not design.mixers else None
-        every = list(POINT_MIXERS) if family == "points" else mixers_for(causal=family == "gpt")
+        every = list(POINT_MIXERS) if family == "points" else mixers_for(causal=family in ("gpt", "seq2seq"))
         asked = design.mixers or (every if family == "points" else DEFAULT_MIXERS)
         names = [name for given in asked for name in (every if given == "all" else [given])]
         entries = [Entry(name, options.updated(mixer=name)) for name in dict.fromkeys(names)]

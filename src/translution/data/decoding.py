@@ -33,15 +33,18 @@ def as_read(text: str) -> str:
     return unicodedata.normalize("NFC", text.encode(errors="replace").decode().lstrip("\ufeff").replace("\r\n", "\n"))
 
 
-def pieces(path: Path, reading: Reading) -> Iterator[str]:
-    """A file's text without its BOM, with \\n for every line ending and composed accents, cut between words."""
+def pieces(path: Path, reading: Reading, newline: str | None = None) -> Iterator[str]:
+    """A file's text without its BOM, with \\n for every line ending and composed accents, cut between words.
+
+    `newline` is that of `open`.
+    """
     opener: Any = gzip.open if ending(path) == ".gz" else open
     rest, line, blank = "", 1, True
     try:
         with opener(path, "rb") as file:
             encoding = reading.options.encoding or _encoding(path, file, reading)
         faults = _MIXED if encoding == "cp1252" and not reading.options.encoding else _NOT_TEXT
-        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape", newline=newline) as file:
             while block := file.read(_PIECE):
                 if fault := faults.search(block):
                     line += block.count("\n", 0, fault.start())

@@ -72,6 +72,10 @@ class Split(ABC):
         """A row for each of these examples, with what `metrics` needs of its outputs."""
         return self.kind.task.observe(outputs, targets)
 
+    def decoded(self, model: nn.Module, indices: Sequence[int], device: torch.device) -> dict[str, Any]:
+        """The metrics of what the model writes for these examples, if it writes."""
+        return {}
+
     def baseline(self) -> float | None:
         """What a model that ignores its input scores, where `metrics` does not say."""
         return None
@@ -146,6 +150,12 @@ class Kind(ABC):
         """For scoring at the size, or on the canvas, that `options` ask for."""
         return self
 
+    def decoding(self, **options: Any) -> Self:
+        """With these options of beam search, where they are not None."""
+        for name in (name for name, value in options.items() if value is not None):
+            raise ValueError(f"--{name.replace('_', '-')} is for translation, but the run reads {self.holds}")
+        return self
+
     def resizing(self) -> dict[str, Any]:
         """The keywords of `resize` that bring a model to this input's size."""
         return {}
@@ -165,8 +175,8 @@ class Kind(ABC):
         """Whether training fits the probabilities to the validation split."""
         return False
 
-    def safe(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """A rule's defaults, without any augmentation that does not apply here, or would change a label."""
+    def suited(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """A rule's defaults for this data: without any augmentation that does not apply, or would change a label."""
         return {name: value for name, value in defaults.items() if name not in vars(Augment())}
 
     def preload(self, split: Any, seconds: float) -> None:  # noqa: B027

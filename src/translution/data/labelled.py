@@ -189,6 +189,15 @@ class Labelled(Kind):
         """Whether a string among the inputs is a path."""
         return True
 
+    @torch.no_grad()
+    def answers(self, model: Any, examples: Sequence[Any], device: torch.device, top: int) -> list[Any]:
+        """Each example's `answer`, or None if its outputs are not finite."""
+        rows = self.outputs(model, self.collate(examples), torch.empty(0), device)[0].cpu()
+        return [
+            self.answer(own, row, top) if row.isfinite().all() else None
+            for own, row in zip(examples, rows, strict=True)
+        ]
+
     def answer(self, example: Any, outputs: Tensor, top: int) -> dict[str, Any]:
         """What `predict --json` prints of one row of the model's outputs."""
         return self.task.answer(self.task.predictions(outputs[None])[0], top)

@@ -15,7 +15,7 @@ MAX_CONTEXT = 2**24
 SEQUENCE_LAYOUTS = ("NT", "NTC", "NCT")
 POINT_LAYOUTS = ("NPC", "NCP")
 LAYOUTS = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW", *SEQUENCE_LAYOUTS, *POINT_LAYOUTS)
-TASK_NAMES = ("classification", "multilabel", "regression", "segmentation", "language")
+TASK_NAMES = ("classification", "multilabel", "regression", "segmentation", "language", "translation")
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
@@ -93,7 +93,11 @@ class DataOptions(TableOptions):
     """How files become examples."""
 
     task: str | None = None
-    """classification, multilabel, regression, segmentation or language. Default: told from the labels."""
+    """classification, multilabel, regression, segmentation, language or translation. Default: told from the labels."""
+    source: str | None = None
+    """What to translate: the language that ends the files' names, as in train.en; or a table's column."""
+    target: str | None = None
+    """The translations, likewise."""
     image_size: tuple[int, ...] | None = None
     """The model's input size: one number, or one per axis. Default: the data's own, up to the area of 224x224. With
     --canvas, the canvas's size, by default three times the image's. For sequences, the steps to pad to."""
@@ -115,6 +119,17 @@ class DataOptions(TableOptions):
     """The distance within which points attend. Default: 5 for XYZ files; for clouds, what holds about 16 points."""
     symmetry: Literal["rotation", "translation"] | None = None
     """What a model of points ignores: turns and shifts, or shifts alone. Default: rotation only for XYZ files."""
+    core: Literal["yes", "no"] | None = None
+    """Whether atoms repel where they come closer than any in the data. It takes eV and Å. Default: yes for energies."""
+    energy_weight: float | None = None
+    """In the loss, of the error in the energy per atom. Default: 4."""
+    force_weight: float | None = None
+    """In the loss, of the length of the error in an atom's force. Default: 1."""
+    stress_weight: float | None = None
+    """In the loss, of the error in the stress, times an atom's usual volume. 0 reads no stress. Default: 0.5."""
+    stress_unit: Literal["ase", "GPa", "kbar"] | None = None
+    """ase is the files' energy over their volume. GPa is beside eV and Å, and so is kbar, which has VASP's opposite
+    sign. Default: ase, unless the values are too large for that."""
     axes: int | None = None
     """How many of a cloud's first channels are the position. Default: up to 3."""
     context: int | None = None
@@ -138,6 +153,9 @@ class DataOptions(TableOptions):
         super().__post_init__()
         if self.task is not None:
             object.__setattr__(self, "task", one_of("task", str(self.task).lower().replace("-", ""), TASK_NAMES))
+        for name in ("source", "target"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, str(getattr(self, name)))
         if isinstance(self.mask_values, list | tuple):
             object.__setattr__(self, "mask_values", ",".join(map(str, self.mask_values)))
         if self.image_size is not None:
@@ -157,6 +175,12 @@ class DataOptions(TableOptions):
             raise ValueError(f"cutoff must be a positive, finite number, got {self.cutoff}")
         if self.symmetry is not None:
             one_of("symmetry", self.symmetry, ("rotation", "translation"))
+        for name, choices in (("core", ("yes", "no")), ("stress_unit", ("ase", "GPa", "kbar"))):
+            if getattr(self, name) is not None:
+                one_of(name, getattr(self, name), choices)
+        for name in ("energy_weight", "force_weight", "stress_weight"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise ValueError(f"{name} must be finite and 0 or more, got {getattr(self, name)}")
         if self.documents is not None:
             one_of("documents", self.documents, ("apart", "joined"))
         if self.axes not in (None, 1, 2, 3):
@@ -189,8 +213,8 @@ class Augment:
     zoom: float | None = None
     """Scale each image and its mask by up to 1 + this, either way. Unset: by how often the run sees its data."""
     smoothing: float | None = None
-    """The share of each class label that is spread over all classes. The run's probabilities are then calibrated on
-    the validation split. Unset: none, or 0.2 for a pyramid."""
+    """The share of each label that is spread over all classes or tokens. A classifier's probabilities are then
+    calibrated on the validation split. Unset: 0.2 for a pyramid, 0.1 for translation, and else none."""
 
     def __post_init__(self) -> None:
         for name in ("shift", "zoom", "smoothing"):

@@ -1,7 +1,7 @@
 """What atoms and point clouds share: batches for a model of points."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ class Example(NamedTuple):
     features: np.ndarray  # (points,) places among the elements, or (points, channels)
     positions: np.ndarray
     cell: np.ndarray
+    volume: float = 0.0  # 0 if it has no stress
+    state: np.ndarray = np.zeros(0, np.float32)
 
 
 class Points(NamedTuple):
@@ -28,6 +30,8 @@ class Points(NamedTuple):
     positions: Tensor  # in float64, which keeps large coordinates apart
     present: Tensor
     cell: Tensor
+    volume: Tensor
+    state: Tensor
 
     def tensor_split(self, pieces: int) -> list["Points"]:
         return [*map(Points._make, zip(*(tensor.tensor_split(pieces) for tensor in self), strict=True))]
@@ -36,7 +40,11 @@ class Points(NamedTuple):
         """MPS has no float64, so there each example is moved to the origin, which no model of points can tell."""
         if device.type != "mps":
             return Points._make(tensor.to(device, copy=True) for tensor in self)
-        narrow = self._replace(positions=(self.positions - self.positions[:, :1]).float(), cell=self.cell.float())
+        narrow = self._replace(
+            positions=(self.positions - self.positions[:, :1]).float(),
+            cell=self.cell.float(),
+            volume=self.volume.float(),
+        )
         return Points._make(tensor.to(device) for tensor in narrow)
 
 
@@ -57,6 +65,18 @@ class PointKind(Labelled):
     @abstractmethod
     def contents(self) -> str: ...
 
+    def usual_points(self, train: Any) -> float:
+        return float(np.mean([len(self.example(train.source, index).positions) for index in train.sample(32)]))
+
+    def suited(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """A rule gives its batch in points."""
+        batch = {
+            name: max(1, round(size / self.usual_points(train)))
+            for name, size in defaults.items()
+            if name == "batch_size"
+        }
+        return super().suited(train, defaults) | batch
+
     @staticmethod
     def pool_in(reading: Reading) -> str | None:
         pool = reading.get("pool", "auto")
@@ -70,20 +90,26 @@ class PointKind(Labelled):
         return f"{self.contents}; cutoff {self.cutoff:g}, symmetry {self.symmetry}, pool {self.pool}"
 
     def collate(self, examples: Sequence[Example]) -> Points:
-        features, positions, cells = zip(*examples, strict=True)
+        features, positions, *others = zip(*examples, strict=True)
         present = padded([np.ones(len(points), bool) for points in positions])
-        return Points(padded(features), padded(positions), present, torch.from_numpy(np.stack(cells)))
+        return Points(
+            padded(features), padded(positions), present, *(torch.from_numpy(np.array(own)) for own in others)
+        )
 
     def outputs(self, module: nn.Module, inputs: Any, targets: Tensor, device: torch.device) -> Batch:
-        """With forces, a row goes on with the negative gradient of its one output."""
-        (features, positions, present, cell), learning = inputs.to(device), torch.is_grad_enabled()
-        with torch.set_grad_enabled(learning or self.second_order):
-            positions.requires_grad_(self.second_order)
-            outputs = module(features[present], positions[present], present.nonzero()[:, 0], cell=cell)
-            if not self.second_order:
-                return outputs, targets.to(device)
-            (gradient,) = torch.autograd.grad(outputs.sum(), positions, create_graph=learning)
-        return torch.cat([outputs, -gradient.flatten(1).to(outputs.dtype)], 1), targets.to(device)
+        return applied(module, inputs.to(device)), targets.to(device)
+
+
+def applied(module: nn.Module, points: Points, **keywords: Any) -> Tensor:
+    present = points.present
+    return module(
+        points.features[present],
+        points.positions[present],
+        present.nonzero()[:, 0],
+        cell=points.cell,
+        state=points.state,
+        **keywords,
+    )
 
 
 def padded(arrays: Sequence[np.ndarray], fill: float = 0) -> Tensor:

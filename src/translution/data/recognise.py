@@ -20,8 +20,19 @@ from translution.data.naming import split_of
 from translution.data.options import DataOptions
 from translution.data.tables.kind import LabelledTexts
 from translution.data.text.kind import MaskedText, Text
+from translution.data.translation.kind import Translations
 
-KINDS: tuple[type[Kind], ...] = (Atoms, LabelledTexts, Images, MaskedImages, Sequences, Clouds, Text, MaskedText)
+KINDS: tuple[type[Kind], ...] = (
+    Atoms,
+    LabelledTexts,
+    Images,
+    MaskedImages,
+    Sequences,
+    Clouds,
+    Text,
+    MaskedText,
+    Translations,
+)
 
 _FOR_ALL = ("task", "val_fraction", "split_seed", "skip_bad")
 _FILES_COUNTED = 2000

@@ -27,6 +27,8 @@ def evaluate(
     image_size: int | Sequence[int] | None = None,
     context: int | None = None,
     resize: bool = False,
+    beams: int | None = None,
+    length_penalty: float | None = None,
     examples: int | None = None,
     batch_size: int | None = None,
     skip_bad: bool = False,
@@ -65,7 +67,7 @@ def evaluate(
     options = DataOptions(skip_bad=skip_bad, **table, **sizes)  # type: ignore[arg-type]
     with join(str(device)) as world:
         model, trained = open_run(run, device=world.device, backend=backend)
-        kind = trained.adjusted(options)
+        kind = trained.adjusted(options).decoding(beams=beams, length_penalty=length_penalty)
         if kind.resizing() != trained.resizing():
             model = resized(model, **kind.resizing()) if resize else _takes(model, **kind.resizing())
         opened = reopen_data(data, Fitted(kind, load_fitted(Path(run).expanduser()).cut), options)

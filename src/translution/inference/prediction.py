@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from translution.checks import integer
 from translution.data.options import DataOptions, TableOptions
@@ -40,11 +39,21 @@ class Predictor:
         *,
         top: int = 1,
         out: str | os.PathLike[str] | None = None,
+        beams: int | None = None,
+        length_penalty: float | None = None,
         note: Callable[[str], object] = lambda line: None,
         **table: Any,
     ) -> list[Answer]:
         notes, answers = list[str](), []
-        for answer in self.stream(_listed(inputs), TableOptions(**table), integer("top", top), notes, out):
+        for answer in self.stream(
+            _listed(inputs),
+            TableOptions(**table),
+            integer("top", top),
+            notes,
+            out,
+            beams=beams,
+            length_penalty=length_penalty,
+        ):
             if isinstance(answer, Exception):
                 raise answer
             answers.append(answer)
@@ -53,25 +62,22 @@ class Predictor:
         return answers
 
     def stream(
-        self, given: Iterable[Any], table: TableOptions, top: int, notes: list[str], out: Any = None
+        self, given: Iterable[Any], table: TableOptions, top: int, notes: list[str], out: Any = None, **decoding: Any
     ) -> Iterator[Answer | Exception]:
         """An answer for each example, in order, or the error that takes its place."""
         found, taken = enumerate(read_inputs(self.kind, given, DataOptions(**vars(table)), notes)), set[str]()
+        kind = self.kind.decoding(**decoding)
         while batch := list(islice(found, self.kind.at_once)):
             examples = [item[1] for _, item in batch if not isinstance(item, Exception)]
-            rows = iter(self._outputs(examples) if examples else ())
+            answers = iter(kind.answers(self._model, examples, self._device, top) if examples else ())
             for index, item in batch:
                 if isinstance(item, Exception):
                     yield item
-                elif (row := next(rows)).isfinite().all():
-                    answer = (item[0] or {"index": index}) | self.kind.answer(item[1], row, top)
-                    yield answer if out is None else self.kind.written(answer, Path(out).expanduser(), taken)
-                else:
+                elif (answer := next(answers)) is None:
                     yield FloatingPointError(f"the outputs for {item[0].get('file', f'input {index}')} are not finite")
-
-    @torch.no_grad()
-    def _outputs(self, examples: list[Any]) -> torch.Tensor:
-        return self.kind.outputs(self._model, self.kind.collate(examples), torch.empty(0), self._device)[0].cpu()
+                else:
+                    answer = (item[0] or {"index": index}) | answer
+                    yield answer if out is None else kind.written(answer, Path(out).expanduser(), taken)
 
 
 def predict(
@@ -91,7 +97,8 @@ def predict(
             `Path`. Values are on the training data's scale; after 8-bit images, floats from 0 to 1 serve too.
         top: how many of the likeliest classes to list under "top".
         options: the flags for tables, such as `text_column`; `note`, which is told what was passed over; and `out`, a
-            folder for a segmenter's masks. An answer's "mask" is the path there, or with no `out` an array.
+            folder for a segmenter's masks. An answer's "mask" is the path there, or with no `out` an array. A
+            translation is "output", and takes `beams` and `length_penalty`.
 
     Raises:
         ValueError: for any input that cannot be answered. It names the file and the line.

@@ -13,7 +13,7 @@ from translution.layers.core.base import Layout, head_width
 from translution.ops.dispatch import check_native
 from translution.ops.points import definition
 from translution.ops.points.basis import Basis, Encoded
-from translution.ops.points.neighbours import find_pairs
+from translution.ops.points.neighbours import Verlet, find_pairs
 from translution.ops.points.sums import pair_dots, weighted_moments
 
 SYMMETRIES = ("rotation", "translation")
@@ -124,7 +124,15 @@ class PointTranslution(nn.Module):
             features.append((left * right).sum(0))
         return self.out(torch.cat(features, 1))
 
-    def encode(self, x: Tensor, positions: Tensor, batch: Tensor | None, cell: Tensor | None, layers: int = 1) -> Any:
+    def encode(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        batch: Tensor | None,
+        cell: Tensor | None,
+        layers: int = 1,
+        cache: Verlet | None = None,
+    ) -> Any:
         """The pairs and their basis, which `layers` such layers can share in the place of `positions`."""
         shape = (len(x), self.basis.axes)
         if not isinstance(positions, Tensor) or not positions.is_floating_point() or positions.shape != shape:
@@ -134,7 +142,7 @@ class PointTranslution(nn.Module):
         fused = x.is_cpu and self.backend in ("auto", "native")
         kept = 4 * self.heads + terms * (1 if fused else 2 * self.heads * self.head_dim)
         positions = positions.to(torch.promote_types(positions.dtype, exact))
-        pairs = find_pairs(positions, batch, cell, self.cutoff, pair_bytes=100 + 4 * layers * kept)
+        pairs = find_pairs(positions, batch, cell, self.cutoff, pair_bytes=100 + 4 * layers * kept, cache=cache)
         return self.basis.encode(pairs._replace(offsets=pairs.offsets.to(exact)))
 
     def _moments(self, x: Tensor, q: Tensor, pairs: Encoded) -> Tensor:

@@ -39,10 +39,7 @@ class Model(nn.Module):
             mixer.layout if config.norm == "own" else mixer.layout._replace(norm=config.norm) for mixer in mixers
         ]
         self.lean = lean = config.block == "lean"
-        self.blocks = nn.ModuleList(
-            Block(mixer, config.dim, mlp_dim=config.mlp_dim, dropout=config.dropout, layout=layout, lean=lean)
-            for mixer, layout in zip(mixers, layouts, strict=True)
-        )
+        self.blocks = nn.ModuleList(map(self._block, mixers, layouts))
         self.norm = nn.Identity() if layouts[-1].norm == "post" else make_norm(layouts[-1], config.dim, lean)
 
     @staticmethod
@@ -52,6 +49,10 @@ class Model(nn.Module):
             build_mixer(spec, config.dim, config.heads, config.grid, index=index, **host)
             for index, spec in enumerate(config.mixers)
         ]
+
+    def _block(self, mixer: Any, layout: Any) -> nn.Module:
+        config = self.config
+        return Block(mixer, config.dim, mlp_dim=config.mlp_dim, dropout=config.dropout, layout=layout, lean=self.lean)
 
     @property
     def mixers(self) -> list[Mixer]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from translution.layers.core.base import Layout, Mixer
 from translution.layers.core.cache import Cache
+from translution.layers.cross import Source
 
 
 class Affine(nn.Module):
@@ -42,10 +43,20 @@ class Block(nn.Module):
 
     A `lean` block follows modded-nanogpt and nanochat. Its norms have no weights, its MLP has ReLU² and no biases, and
     its output projections start at zero. It first adds a learned `share` of the tokens that entered the stack.
+    A decoder's block has `cross`-attention after its mixer.
     """
 
     def __init__(
-        self, mixer: Mixer, dim: int, *, mlp_dim: int, dropout: float, layout: Layout, lean: bool = False
+        self,
+        mixer: Mixer,
+        dim: int,
+        *,
+        mlp_dim: int,
+        dropout: float,
+        layout: Layout,
+        lean: bool = False,
+        cross: nn.Module | None = None,
+        hidden_dropout: bool = True,
     ) -> None:
         super().__init__()
         self.layout = layout
@@ -57,18 +68,21 @@ class Block(nn.Module):
         self.mixer_norm = make_norm(layout, dim, lean) if layout.normalised else nn.Identity()
         self.mixer = mixer
         self.mixer_scale = scale()
+        self.cross = cross
         if layout.mlp != "none":
             self.mlp_norm = make_norm(layout, dim, lean)
             up, down = nn.Linear(dim, mlp_dim, bias=not lean), nn.Linear(mlp_dim, dim, bias=not lean)
             activation = {"relu2": SquaredReLU()} if lean else {"gelu": nn.GELU(layout.gelu)}
-            self.mlp = nn.Sequential(OrderedDict(up=up, **activation, dropout=nn.Dropout(dropout), down=down))
+            self.mlp = nn.Sequential(
+                OrderedDict(up=up, **activation, dropout=nn.Dropout(dropout * hidden_dropout), down=down)
+            )
             self.mlp_scale = scale()
         self.dropout = nn.Dropout(dropout)
 
     def reset_parameters(self) -> None:
         """Zeroes the end of each branch of a lean block, so it must follow the resets of the submodules."""
         if self.share is not None:
-            ends = [module for name, module in self.named_modules() if name in ("mixer.out", "mlp.down")]
+            ends = [module for name, module in self.named_modules() if name in ("mixer.out", "cross.out", "mlp.down")]
             for parameter in (self.share, *nn.ModuleList(ends).parameters()):
                 nn.init.zeros_(parameter)
 
@@ -83,10 +97,11 @@ class Block(nn.Module):
         pairs: Any = None,
         documents: Tensor | None = None,
         first: Tensor | None = None,
+        source: Source | None = None,
     ) -> Tensor:
         """(batch, tokens, dim) in and out, or (points, dim) with their `pairs`. `queries` are the rows to compute.
 
-        `first` is the input of the stack, for a lean block.
+        `first` is the input of the stack, for a lean block, and `source` is for a decoder's.
         """
         layout, x = self.layout, self._with_share(x, first)
         if layout.mlp == "before":
@@ -99,6 +114,7 @@ class Block(nn.Module):
         if layout.residual:
             mixed = (x if queries is None else x[:, queries[0] : queries[1]]) + self._branch(mixed, self.mixer_scale)
         x = self.mixer_norm(mixed) if layout.norm == "post" else mixed
+        x = x if self.cross is None else self.cross(x, source, first)
         return self._feed_forward(x) if layout.mlp == "after" else x
 
     def attention_weights(

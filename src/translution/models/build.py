@@ -12,6 +12,7 @@ from translution.models.families.encoder import Encoder
 from translution.models.families.gpt import GPT
 from translution.models.families.points import PointModel
 from translution.models.families.pyramid import Pyramid
+from translution.models.families.seq2seq import ConvSeq2Seq, Seq2Seq
 from translution.models.families.vit import ViT
 from translution.ops import BACKENDS
 
@@ -20,6 +21,8 @@ FAMILIES: dict[str, Callable[..., Model]] = {
     "pyramid": Pyramid,
     "gpt": GPT,
     "encoder": Encoder,
+    "seq2seq": Seq2Seq,
+    "convs2s": ConvSeq2Seq,
     "points": PointModel,
 }
 

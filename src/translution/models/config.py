@@ -16,7 +16,7 @@ NORMS = ("own", "pre", "post")
 BLOCKS = ("paper", "lean")
 STEMS = ("patch", "linear", "polyphase", "polyphase-conv")
 # Options that the format's first release lacks. They are stored only where they differ from these values.
-_NEWER = {"block": "paper", "ngrams": 0}
+_NEWER = {"block": "paper", "ngrams": 0, "states": 0, "core": [], "nuclei": [], "unit": 1.0}
 
 
 def bounded_integer(name: str, value: Any, *, least: int = 1, most: int = MAX_SIZE) -> int:
@@ -219,6 +219,18 @@ class GPTConfig(TextConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Seq2SeqConfig(TextConfig):
+    """The first half of the `mixers` are the encoder's."""
+
+    family: ClassVar[str] = "seq2seq"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvS2SConfig(Seq2SeqConfig):
+    family: ClassVar[str] = "convs2s"
+
+
+@dataclass(frozen=True, kw_only=True)
 class EncoderConfig(TextConfig):
     family: ClassVar[str] = "encoder"
 
@@ -246,11 +258,20 @@ class PointConfig(ModelConfig):
     axes: int
     symmetry: str
     pool: str
+    states: int = 0  # inputs that belong to a whole example, such as its charge
+    core: tuple[float, ...] = ()  # for every two elements, the distance in Å within which their nuclei repel
+    nuclei: tuple[int, ...] = ()  # then each element's atomic number
+    unit: float = 1.0  # and the output's unit, in eV
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_integers("channels", "classes")
         one_of("pool", self.pool, ("sum", "mean"))
+        object.__setattr__(self, "states", bounded_integer("states", self.states, least=0))
+        object.__setattr__(self, "core", tuple(map(float, self.core)))
+        object.__setattr__(self, "nuclei", tuple(map(int, self.nuclei)))
+        if self.core and ((len(self.core), len(self.nuclei)) != (self.channels**2, self.channels) or not self.unit > 0):
+            raise ValueError("core needs a radius for every two elements, their nuclei, and a positive unit")
         one_of("positions", self.positions, ("auto", "none"))
 
     @property
@@ -259,7 +280,8 @@ class PointConfig(ModelConfig):
 
 
 CONFIGS: dict[str, type[ModelConfig]] = {
-    config.family: config for config in (ViTConfig, PyramidConfig, GPTConfig, EncoderConfig, PointConfig)
+    config.family: config
+    for config in (ViTConfig, PyramidConfig, GPTConfig, EncoderConfig, Seq2SeqConfig, ConvS2SConfig, PointConfig)
 }
 
 

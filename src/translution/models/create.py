@@ -31,11 +31,11 @@ def create_model(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
-    """Builds a freshly initialised ViT, pyramid, language model, text encoder or model of points.
+    """Builds a freshly initialised ViT, pyramid, language model, text encoder, encoder-decoder or model of points.
 
     Args:
-        name: "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large); "lm-" or "pyramid-" and a size up
-            to base; or another of `list_models()`.
+        name: "vit-", "gpt-" or "encoder-" and a size (a, b, c, base or large); "lm-", "pyramid-", "seq2seq-" or
+            "convs2s-" and a size up to base; or another of `list_models()`.
         mixer: a string such as "alpha:rank=4", a hybrid such as "translution*2+attention*4", or a list with one per
             block. The default is "alpha", or a named model's own.
         dim, depth, heads: override the size's own. A model has at most 1,024 blocks.
@@ -70,10 +70,16 @@ def create_model(
         segments: 0, the number of learned vectors for kinds of token. A call's `segments` picks each token's.
         projected: False. True adds a Linear `projection` after the embeddings' LayerNorm, as in FNet.
 
+    Encoder-decoder options:
+        context, vocab: 160 and 4097, of which the last id ends a text. `depth` counts both sides, the encoder first.
+
     Points options:
         channels, classes: 119 elements or features, and 1 output.
         cutoff, axes, symmetry: 5.0, 3 and "rotation", as in `PointTranslution`.
         pool: "sum" (the default) or "mean".
+        states: 0, the numbers that a call's `state` gives for each example, such as for its charge and spin.
+        core, nuclei, unit: none. For every two elements the distance within which ZBL's repulsion is added, each
+            element's atomic number, and the output's unit in eV.
 
     Raises:
         ValueError: for an unknown name or mixer, or a value that does not fit.

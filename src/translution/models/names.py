@@ -18,6 +18,9 @@ LM_SIZES = {
 # dim, depth, heads
 PYRAMID_SIZES = {"a": (128, 2, 4), "b": (256, 4, 8), "c": (384, 6, 12), "base": (768, 12, 24)}
 
+# dim, depth of both sides together, heads
+SEQ2SEQ_SIZES = {"a": (128, 4, 4), "b": (256, 6, 4), "c": (384, 12, 6), "base": (512, 12, 8)}
+
 _TEXT = {"context": 160, "vocab": 50257, "block": "paper", "ngrams": 0}
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "vit": {"image_size": 224, "patch_size": 16, "channels": 3, "classes": 1000, "stem": "patch", "pool": "auto"},
@@ -32,7 +35,10 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "gpt": _TEXT,
     "encoder": {**_TEXT, "classes": None, "pool": "mean", "segments": 0, "projected": False},
-    "points": {"channels": 119, "classes": 1, "cutoff": 5.0, "axes": 3, "symmetry": "rotation", "pool": "sum"},
+    "seq2seq": {"context": 160, "vocab": 4097, "block": "lean", "ngrams": 0},
+    "convs2s": {"context": 160, "vocab": 4097},
+    "points": {"channels": 119, "classes": 1, "cutoff": 5.0, "axes": 3, "symmetry": "rotation", "pool": "sum"}
+    | {"states": 0, "core": (), "nuclei": (), "unit": 1.0},
 }
 
 
@@ -44,6 +50,11 @@ def _mostly_near(depth: int) -> str:
     """`depthwise` in the last block but one and in every third before it, and `near` in the rest."""
     far = range(depth - 2 if depth > 2 else depth - 1, -1, -3)
     return "+".join("depthwise" if index in far else "near" for index in range(depth))
+
+
+def _both_sides(depth: int) -> str:
+    """An lm's plan in the encoder, and in the decoder."""
+    return "+".join(_mostly_near(own) for own in (depth // 2, depth - depth // 2) if own)
 
 
 _IMAGES = {"family": "vit", "stem": "linear"}
@@ -63,6 +74,11 @@ MODELS: dict[str, dict[str, Any]] = {
     **{
         f"pyramid-{size}": {"family": "pyramid", "mixer": "conv", "dim": dim, "depth": depth, "heads": heads}
         for size, (dim, depth, heads) in PYRAMID_SIZES.items()
+    },
+    **{
+        f"{family}-{size}": {"family": family, "mixer": mixer, "dim": dim, "depth": depth * deeper, "heads": heads}
+        for family, mixer, deeper in (("seq2seq", _both_sides, 1), ("convs2s", "convs2s", 2))
+        for size, (dim, depth, heads) in SEQ2SEQ_SIZES.items()
     },
     "mlp-mixer-s16": _rival("mlp-mixer", 512, 8, **_IMAGES),
     "mlp-mixer-b16": _rival("mlp-mixer", 768, 12, **_IMAGES),

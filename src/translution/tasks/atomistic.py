@@ -1,6 +1,7 @@
-"""A property of atoms, less its per-element references, and for an energy its forces.
+"""A property of atoms, less its per-element references, and for an energy its stress and forces.
 
-With forces, a row of outputs or targets goes on with three numbers an atom. In the targets, NaN pads them.
+A row of outputs or targets has the values, then any six numbers of stress, then any three numbers an atom. In the targets
+NaN pads those, and infinity stands for what a frame does not say.
 """
 
 from dataclasses import dataclass
@@ -19,53 +20,62 @@ _SOFT = 1e-3  # of the targets' scale: an error below this counts by its square
 @dataclass(frozen=True)
 class Atomistic(Regression):
     with_forces: bool
+    stress_std: float = 0.0  # the stress that counts as 1, in the files' unit; or 0 for none
+    weights: tuple[float, float, float] = (1.0, 1.0, 1.0)  # of the values, the forces and the stress
 
     @property
     def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("force_mae", "force_rmse") * self.with_forces + ("mae", "rmse", "r2", "loss")
+        forces, stress = ("force_mae", "force_rmse") * self.with_forces, ("stress_mae",) * bool(self.stress_std)
+        return (*forces, "mae", "rmse", "r2", *stress, "loss")
 
     def in_reach(self, targets: np.ndarray) -> bool:
         return True  # the references decide it, and they can be fitted again
 
     def summary(self, targets: np.ndarray) -> str:
-        errors = np.abs(targets).mean(0) * self.target_std
+        errors = np.abs(targets[np.isfinite(targets[:, 0])]).mean(0) * self.target_std
         fitted = [
             f"{name!r} (a fit on the elements errs by {e:.4g})" for name, e in zip(self.outputs, errors, strict=True)
         ]
-        return f"regression of {some(fitted, 10)}{', and forces' * self.with_forces}"
+        return f"regression of {some(fitted, 10)}{', and forces' * self.with_forces}{', and stress' * bool(self.stress_std)}"
+
+    def parts(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The values, the forces as (examples, atoms, 3), and the stress."""
+        values, stress, forces = rows.tensor_split([width := len(self.outputs), width + 6 * bool(self.stress_std)], 1)
+        return values, forces.reshape(len(rows), forces.shape[1] // 3, 3), stress
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Absolute errors, by which the field ranks models. With forces, both terms are per atom."""
-        values, forces, known = self._errors(outputs.float(), targets)
-        loss = _length(values[:, :, None]).mean(1)
-        return ((loss + (_length(forces) * known).sum(1)) / known.sum(1).clamp(min=1)).sum()
+        """Absolute errors, by which the field ranks models. With forces, every term is per atom."""
+        (values, forces, stress), given = self.parts(_errors(outputs.float(), targets)), self.parts(targets)[1][:, :, 0]
+        each = self.weights[0] * _length(values[:, :, None]).mean(1)
+        each = each + self.weights[1] * (_length(forces) * given.isfinite()).sum(1)
+        loss = (each / (~given.isnan()).sum(1).clamp(min=1)).sum()
+        return loss + self.weights[2] * _length(stress).sum() if self.stress_std else loss
 
     def observe(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        (_, forces, known), width = self._errors(outputs, targets), len(self.outputs)
-        sums = (
-            3 * known.sum(1),
-            forces.abs().sum((1, 2)),
-            forces.square().sum((1, 2)),
-            targets[:, width:].abs().nansum(1),
-        )
-        return torch.cat([outputs[:, :width], torch.stack(sums, 1)], 1)
+        """The values; then for the forces and the stress, the count, the errors, their squares and the targets' size."""
+        sums = []
+        for errors, wanted in zip(self.parts(_errors(outputs, targets))[1:], self.parts(targets)[1:], strict=True):
+            terms = wanted.isfinite(), errors.abs(), errors.square(), wanted.nan_to_num(0, 0).abs()
+            sums += [term.flatten(1).sum(1) for term in terms]
+        return torch.cat([self.parts(outputs)[0], torch.stack(sums, 1)], 1)
 
     def metrics(self, observed: Tensor, targets: Tensor) -> Metrics:
-        metrics = super().metrics(observed[:, :-4], targets) | {"baseline_is": "a fit on the elements"}
-        if not self.with_forces:
-            return metrics
-        (count, absolute, squared, size), scale = observed[:, -4:].double().sum(0).tolist(), self.target_std[0]
-        return metrics | {
-            "force_mae": scale * absolute / count if count else None,
-            "force_rmse": scale * (squared / count) ** 0.5 if count else None,
-            "baseline_force_mae": scale * size / count if count else None,
-        }
+        metrics: Metrics = {"mae": None, "rmse": None, "r2": None}
+        if (known := targets[:, 0].isfinite()).any():
+            metrics = super().metrics(observed[known, :-8], targets[known]) | {"baseline_is": "a fit on the elements"}
+        sums = observed[:, -8:].double().sum(0).view(2, 4).tolist()
+        scales = {"force": self.target_std[0] * self.with_forces, "stress": abs(self.stress_std)}
+        for (name, scale), (count, absolute, squared, size) in zip(scales.items(), sums, strict=True):
+            figures = {f"{name}_mae": absolute, f"{name}_rmse": (squared * count) ** 0.5, f"baseline_{name}_mae": size}
+            metrics |= {key: scale * value / count if count else None for key, value in figures.items() if scale}
+        return metrics
 
-    def _errors(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Those of the values, those of the forces as (examples, atoms, 3), and which atoms have forces."""
-        errors, width = (outputs - targets.nan_to_num()).where(~targets.isnan(), 0), len(self.outputs)
-        known = ~targets[:, width::3].isnan()
-        return errors[:, :width], errors[:, width:].reshape(*known.shape, 3), known
+    def uninformed(self, targets: Tensor) -> Tensor:
+        return torch.zeros_like(targets)  # the fit on the training data's elements
+
+
+def _errors(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (outputs - targets.nan_to_num(0, 0)).where(targets.isfinite(), 0)
 
 
 def _length(vectors: Tensor) -> Tensor:

@@ -50,6 +50,8 @@ def _kept(labels: Labels, asked: str | None, earlier: Task | None) -> LabelledTa
 def suggested_task(labels: Labels, asked: str | None) -> type[LabelledTask]:
     if asked == "language":
         raise ValueError(f"--task language does not apply to {labels.name}, which is no text")
+    if asked == "translation":
+        raise ValueError(f"--task translation does not apply to {labels.name} under this model")
     if asked == "segmentation":
         raise ValueError(f"--task segmentation takes a folder with images and masks, which {labels.name} is not")
     if asked := asked or labels.task:
@@ -78,8 +80,8 @@ def suggested_task(labels: Labels, asked: str | None) -> type[LabelledTask]:
         return MultiLabel
     if rare and (len(words) > 2 * _FEW or any(" " in word for word in words)):
         raise ValueError(
-            f"nearly every label in {labels.name} is a text of its own, such as {words[0][:40]!r}: translation and "
-            "captioning are not offered. If these are classes, add --task classification"
+            f"nearly every label in {labels.name} is a text of its own, such as {words[0][:40]!r}. To translate, name "
+            "the columns with --source and --target; if these are classes, add --task classification"
         )
     if len(words) > _FEW and len(units := {_FRACTION.sub("0", word, 1) for word in words}) <= 1 + len(words) // 4:
         raise ValueError(

@@ -30,6 +30,8 @@ METRICS = {
     "loss": Metric("loss", ".4f", False),
     "perplexity": Metric("perplexity", ".5g", False),
     "bits_per_byte": Metric("bits per byte", ".4f", False),
+    "bleu": Metric("BLEU", ".2f", True),
+    "chrf": Metric("chrF", ".2f", True),
     "miou": Metric("mean IoU", ".2%", True),
     "accuracy": Metric("accuracy", ".2%", True),
     "top5": Metric("top-5", ".2%", True),
@@ -43,6 +45,7 @@ METRICS = {
     "r2": Metric("R²", ".4f", True),
     "force_mae": Metric("force MAE", ".4g", False),
     "force_rmse": Metric("force RMSE", ".4g", False),
+    "stress_mae": Metric("stress MAE", ".4g", False),
 }
 _UNDEFINED = {"auc": "one class is absent", "r2": "the target never varies"}
 # By the metric that a task's "baseline" is in.
@@ -123,6 +126,9 @@ def shares(classes: Sequence[str], values: np.ndarray) -> str:
 
 def describe(metrics: Metrics) -> str:
     """The metrics as one line."""
+    if "bleu" in metrics:
+        scores = (f"{shown(name, metrics[name])} ({metrics[f'{name}_signature']})" for name in ("bleu", "chrf"))
+        return f"{', '.join(scores)}, {shown('perplexity', metrics['perplexity'])} ({metrics['examples']:,} examples)"
     if "perplexity" in metrics:
         unit, loss = metrics["unit"], metrics["loss"]
         bits, each = (metrics["bits_per_byte"], "byte") if "bits_per_byte" in metrics else (loss / math.log(2), unit)
@@ -143,7 +149,7 @@ def describe(metrics: Metrics) -> str:
 def shown(name: str, value: float | None) -> str:
     title, form, _ = METRICS[name]
     if value is None:
-        return f"no {title}, as {_UNDEFINED.get(name, 'the data has no forces')}"
+        return f"no {title}, as {_UNDEFINED.get(name, 'no example gives it')}"
     return f"{title} {value:{form}}"
 
 

@@ -95,6 +95,7 @@ class Regression(LabelledTask):
         std = torch.tensor(self.target_std, dtype=torch.float64) / unit
         errors, spread = (observed.double() - targets) * std, (targets - targets.double().mean(0)) * std
         mae, mse, variance = errors.abs().mean(0), errors.square().mean(0), spread.square().mean(0)
+        trivial = (targets - self.uninformed(targets.double())) * std
         r2 = (1 - mse / variance).where(targets.amax(0) > targets.amin(0), math.nan)
 
         def figures(part: slice) -> Metrics:
@@ -103,14 +104,18 @@ class Regression(LabelledTask):
                 "mae": unit * float(mae[part].mean()),
                 "rmse": unit * float(mse[part].mean().sqrt()),
                 "r2": None if math.isnan(explained) else explained,
-                "baseline": unit * float(variance[part].mean().sqrt()),
-                "baseline_mae": unit * float(spread[:, part].abs().mean()),
+                "baseline": unit * float(trivial[:, part].square().mean().sqrt()),
+                "baseline_mae": unit * float(trivial[:, part].abs().mean()),
             }
 
         metrics = figures(slice(None))
         for index, name in enumerate(self.target_names if len(self.target_names) > 1 else ()):
             metrics |= for_each(name, figures(slice(index, index + 1)))
         return metrics
+
+    def uninformed(self, targets: Tensor) -> Tensor:
+        """What the baseline answers."""
+        return targets.mean(0)
 
     def predictions(self, outputs: Tensor) -> Tensor:
         mean, std = torch.tensor([self.target_mean, self.target_std], dtype=torch.float64)

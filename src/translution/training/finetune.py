@@ -1,6 +1,7 @@
 """Starting a run from a saved model's weights."""
 
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ def starting_point(init: str) -> tuple[dict[str, Any], Fitted | None]:
     if is_of_transformers(folder):
         folder = import_module("translution.hf.folders").run_folder(folder)
     known = vars(config) | {"family": config.family, "fixed_size": not _can_grow(config)}
+    known["model"] = partial(load, init, device="cpu", dtype=torch.float32)
     return known, load_fitted(folder) if (folder / DATA).exists() else None
 
 
@@ -41,7 +43,8 @@ def adapt_config(architecture: Architecture, kind: Any) -> tuple[ModelConfig, li
     if len(sizes.get("image_size", old.grid)) != len(old.grid):
         raise ValueError(f"{init} reads inputs of {len(old.grid)} axes, but the data has {len(sizes['image_size'])}")
     for name, flag in _FIXED.items():
-        if name in sizes and sizes[name] != getattr(old, name):
+        grows = name == "channels" and hasattr(kind, "elements") and sizes[name] > getattr(old, name)
+        if name in sizes and sizes[name] != getattr(old, name) and not grows:
             raise ValueError(f"{init} has {name} {getattr(old, name)}, but the data has {sizes[name]}; check {flag}")
     if getattr(old, "pool", None) == "none":  # a segmenter's encoder may go on to classify
         sizes = {"pool": "both"} | sizes
@@ -62,8 +65,13 @@ def copy_weights(model: Model, init: str, kind: Any) -> None:
     weights = (source if source.config.grid == model.config.grid else resize(source, **kind.resizing())).state_dict()
     for name, parameter in (*model.named_parameters(), *model.named_buffers()):
         if rows is None or not name.startswith(HEADS):
-            if name in weights:
-                fill(parameter, weights[name])
+            if name in weights:  # a table has more rows if there are new elements or states
+                added = (
+                    unshard(parameter.detach())[len(weights[name]) :].cpu()
+                    if parameter.shape != weights[name].shape
+                    else None
+                )
+                fill(parameter, weights[name] if added is None else torch.cat([weights[name], added]))
         elif rows:
             head = unshard(parameter.detach()).cpu()
             head[[*rows]] = weights[name][[*rows.values()]]

@@ -7,7 +7,7 @@ import torch
 
 from translution.memory import free_memory, in_bytes
 from translution.models.base import Model
-from translution.models.config import EncoderConfig, PyramidConfig, ViTConfig
+from translution.models.config import EncoderConfig, PyramidConfig, Seq2SeqConfig, ViTConfig
 from translution.models.memory import check_memory
 from translution.training.options import TrainOptions
 from translution.training.parallel import is_sharded
@@ -31,7 +31,7 @@ def state_bytes(model: Model, shards: int = 1) -> int:
 def activation_bytes(model: Model, examples: int, options: TrainOptions) -> int:
     """A lower bound on what the backward pass needs kept for one piece of a batch, whatever the mixer."""
     config = model.config
-    if getattr(config, "classes", None) and config.family == "encoder":
+    if isinstance(config, Seq2SeqConfig) or (getattr(config, "classes", None) and config.family == "encoder"):
         return 0  # its texts may be far shorter than the context
     if isinstance(config, PyramidConfig):  # each stage has at least two maps, and a loss three of its logits
         maps = sum(2 * width * math.prod(grid) for width, grid in zip(config.widths, config.grids, strict=True))

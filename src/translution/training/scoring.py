@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from translution.data.kind import Split
+from translution.tasks.translation import DECODED
 from translution.training.setup import RunSetup, micro_batch_size
 from translution.training.step import count_targets
 from translution.training.world import World
@@ -25,12 +26,13 @@ def score(
     limit: int | None = None,
     between: Callable[[], object] = lambda: None,
     calibrating: bool = False,
+    decoding: bool = True,
 ) -> dict[str, Any]:
     """The metrics over a split, or over `limit` examples of it. `between` is called before each batch.
 
     Each process takes up to `batch_size` examples at a time. All make the same number of calls to the model, as a
     sharded one needs, and each example is counted once. When `calibrating`, the metrics are those of the outputs over
-    the "temperature" that suits the split best.
+    the "temperature" that suits the split best. When `decoding`, each process also has a translator write them all.
     """
     task, chosen = split.kind.task, _choose(len(split), limit)
     loss = counted = 0.0
@@ -64,6 +66,7 @@ def score(
         outputs = observed / fitted["temperature"]
         loss, observed = task.loss(outputs, targets).item(), task.observe(outputs, targets)
     metrics = split.metrics(loss / counted, int(counted), observed, chosen)
+    metrics |= split.decoded(model, chosen, world.device) if decoding else {}
     return {"examples": len(chosen), "loss": loss / counted, **metrics, **fitted}
 
 
@@ -81,7 +84,9 @@ def validate(
             batch_size=micro_batch_size(setup, world),
             limit=limit or execution.eval_examples,
             between=between,
-            calibrating=setup.data.kind.calibrates or bool(setup.options.augmentation.smoothing),
+            calibrating=setup.data.kind.calibrates
+            or bool(setup.options.augmentation.smoothing and setup.data.kind.task.outputs),
+            decoding=setup.metric in DECODED,
         )
 
 

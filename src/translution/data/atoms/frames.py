@@ -7,11 +7,12 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from translution.checks import some
+from translution.data.atoms.quantities import RAW, Held, volume_of
 from translution.extras import require
 from translution.tasks.numbers import is_number
 
@@ -20,7 +21,18 @@ CELL_ROWS, COLUMNS = 3, 7  # a frame's array: its lattice vectors, then each ato
 
 # ASE knows its own keys and columns in one letter case. `lattice=fcc` and `properties=energy` are not those.
 _OWN = re.compile(r"""(?i)\b(?:(lattice)(?=\s*=\s*["'\[{]+[\s\d.+-])|(properties)(?=\s*=\W*\w+:)|(pbc)(?=\s*=))""")
+_TENSOR = re.compile(r"(?i)\b(stress|virial)(?=\s*=)")
 _COLUMN = re.compile(r"(?i)(\w+):([sril]):(?=\d)")
+
+
+class Frame(NamedTuple):
+    rows: np.ndarray  # as `frame_array` gives them
+    volume: float
+    state: dict[str, float]
+
+    @classmethod
+    def of(cls, name: str, atoms: Any) -> "Frame":
+        return cls(frame_array(name, atoms), volume_of(atoms), Held(name, atoms).state())
 
 
 def symbols(numbers: Any) -> str:
@@ -43,9 +55,9 @@ def frame_array(name: str, atoms: Any, forces: Any = None) -> np.ndarray:
     return rows
 
 
-def read_frames(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """Each frame's name for messages and its array, without labels."""
-    return ((where, frame_array(where, parse(where, lines))) for where, lines in frame_lines(path))
+def read_frames(path: Path) -> Iterator[tuple[str, Frame]]:
+    """Each frame with its name for messages, and without labels."""
+    return ((where, Frame.of(where, parse(where, lines))) for where, lines in frame_lines(path))
 
 
 def frame_lines(path: Path) -> Iterator[tuple[str, list[str]]]:
@@ -90,6 +102,7 @@ def _check_whole(where: str, atoms: list[str], count: int) -> None:
 def parse(where: str, lines: list[str]) -> Any:
     comment = _OWN.sub(lambda key: ("Lattice", "Properties", "pbc")[(key.lastindex or 1) - 1], lines[1].strip())
     comment = _COLUMN.sub(lambda name: f"{'Z' if name[1] in 'zZ' else name[1].lower()}:{name[2].upper()}:", comment)
+    comment = _TENSOR.sub(rf"\1{RAW}", comment)
     comment = comment if "=" in comment else f"comment={comment}" * is_number(comment)
     atoms, names = lines[2:], require("ase.data", "atoms").chemical_symbols
     columns = re.search(r"Properties\s*=\W*(\S+)", comment)

@@ -187,10 +187,10 @@ class Images(Labelled):
         places = _places(len(split), len(self.image_size))[rows] if self.canvas == "dynamic" else None
         return self.collate([self.example(split.source, index) for index in split.members[rows].tolist()], places)
 
-    def safe(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def suited(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Only a class is sure to stay what it is when its image moves, and not even every class."""
         if self.task.name != "classification":
-            return super().safe(train, defaults)
+            return super().suited(train, defaults)
         moves = defaults.get("shift") and not self.canvas and _survives_shifts(train, defaults["shift"])
         return {name: value for name, value in defaults.items() if name != "shift" or moves}
 

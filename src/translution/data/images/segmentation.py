@@ -118,7 +118,7 @@ class MaskedImages(Images):
             masks.append(store[index] if index in store else store.keep(index, resized[0, 0].short().numpy()))
         return torch.from_numpy(np.stack(masks)).long()
 
-    def safe(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def suited(self, train: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in defaults.items() if name != "smoothing"}
 
     def check_training(self, split: Any, augment: Augment) -> None:

@@ -128,7 +128,7 @@ class Columns:
         if labelled and (not found or (len(values) == 1 and text_too and not any(map(self._is_id, self._cells)))):
             raise NoLabelsError(
                 f"{self.path} has no column of repeated labels or of numbers; if it has one, give its --label-column. "
-                "Translation is not offered, and --task language reads the file as plain text"
+                "--source and --target name columns to translate, and --task language reads the file as plain text"
             )
         return [self._only("label", found)] if labelled else found[:1]
 
@@ -142,7 +142,9 @@ class Columns:
         """A table that has prose as well is read for that."""
         files = [c for c in self._cells if self.mostly(c, _names_picture)]
         if files and set(files) & set(labels):
-            raise ValueError(f"the labels in {self.path} are image files, and segmentation is not offered")
+            raise ValueError(
+                f"the labels in {self.path} are image files; to segment, give a folder with images/ and masks/"
+            )
         rest = [c for c in self._cells if c not in (*files, *labels)]
         if text in rest or any(self.mostly(c, lambda cell: len(cell.split()) > 2, 0.5) for c in rest):
             return None

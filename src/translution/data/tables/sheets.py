@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from translution.data.tables.header import (
     unnamed_header,
 )
 from translution.data.tables.records import JSON_ENDINGS, PARQUET_ENDINGS, read_json, read_parquet
+from translution.data.tables.splits import split_column
 from translution.data.tables.usual import choose_columns
 from translution.tasks.labels import label_key, spelling
 from translution.tasks.numbers import is_number, sole_decimal_mark
@@ -62,6 +63,24 @@ def read_unlabelled(path: Path, reading: Reading, *, pictures: bool) -> list[tup
     if sheet.schema.image_column and not pictures:
         raise ValueError(f"{path} names image files, but the run reads texts; if they are texts, give --text-column")
     return [(line, cell) for line, (cell,) in sheet.rows]
+
+
+def read_columns(path: Path, reading: Reading, wanted: Sequence[str]) -> list[tuple[list[str], str | None]]:
+    """Each row's cells in the columns of these names or numbers, as they stand; and its split, if a column names one."""
+    options = replace(reading.options, text_column=wanted[0], label_column=",".join(wanted[1:]) or None)
+    with _memory_for(path):
+        _, names, body, _ = _header_and_body(path, replace(reading, options=options), Schema(), len(wanted) > 1)
+    cells = dict(enumerate(zip(*(row.cells for row in body), strict=True)))
+    known = {str(place + 1): place for place in cells} | {
+        name: place for place, name in enumerate(names) if not name.isdecimal()
+    }
+    for name in (name for name in wanted if name_of(name) not in known):
+        choices = f"one of {some([*map(repr, names)], 10)}, or " * bool(names)
+        raise ValueError(f"{path} has no column {name!r}; expected {choices}a number from 1 to {len(cells)}")
+    places = [known[name_of(name)] for name in wanted]
+    split = split_column(names, cells, reading.naming, places)
+    splits = [split.splits.get(row.cells[split.column]) if split else None for row in body]
+    return [([row.cells[place].strip() for place in places], own) for row, own in zip(body, splits, strict=True)]
 
 
 def read_sheet(

@@ -9,6 +9,7 @@ from translution.geometry import Geometry, Region
 from translution.geometry.documents import each_alone
 from translution.layers.core.base import Grid, Mixer, token_span
 from translution.layers.core.cache import Cache
+from translution.ops.fused.dropout import dropout
 
 Features = dict[str, Tensor]  # per-token tensors by name, with the tokens on the last axis but one
 
@@ -111,7 +112,7 @@ class TokenMixer(Mixer):
         return apart(lambda parts, mask: [self.forward(*parts, mask=mask)], documents, [x], mask, self.causal)[0]
 
     def _drop(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
+        return dropout(x, self.dropout) if self.training and self.dropout else x
 
 
 def query_rows(x: Tensor, region: Region) -> Tensor:

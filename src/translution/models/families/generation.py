@@ -100,7 +100,7 @@ def _steps(
         if window is not None and ids.shape[1] > window:
             # Every cached state has read the token that now leaves the window, so none can be kept.
             cache, ids, mask = None, ids[:, -window:], None if mask is None else mask[:, -window:]
-        with _evaluating(modules):
+        with evaluating(modules):
             tokens = sampler(
                 model(ids[:, cache.length :] if cache else ids, mask=mask, cache=cache, last_only=True)[:, 0]
             )
@@ -115,7 +115,7 @@ def _steps(
 
 
 @contextmanager
-def _evaluating(modules: list[nn.Module]) -> Iterator[None]:
+def evaluating(modules: list[nn.Module]) -> Iterator[None]:
     """No dropout and no gradients. Held for one step only, so that nothing leaks to the consumer of a stream."""
     training = [module for module in modules if module.training]
     for module in training:

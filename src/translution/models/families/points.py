@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from translution.layers.point import PointTranslution
 from translution.models.base import Model
 from translution.models.config import PointConfig
+from translution.models.families.repulsion import repulsion
+from translution.ops.points.neighbours import Verlet
 
 
 class PointModel(Model):
@@ -18,7 +20,13 @@ class PointModel(Model):
     def __init__(self, config: PointConfig, *, backend: str = "auto") -> None:
         super().__init__(config, causal=False, class_token=False, backend=backend)
         self.embedding = nn.Parameter(torch.empty(config.channels, config.dim))
+        self.state_embedding = nn.Parameter(torch.empty(config.states, config.dim)) if config.states else None
         self.head = _Head(config.dim, config.classes)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.state_embedding is not None:  # so that a state which fine-tuning adds starts as the usual one
+            nn.init.zeros_(self.state_embedding)
 
     @staticmethod
     def _build_mixers(config: Any, backend: str, **host: Any) -> list[Any]:
@@ -38,18 +46,29 @@ class PointModel(Model):
         *,
         cell: Tensor | None = None,
         examples: int | None = None,
+        state: Tensor | None = None,
+        cache: Verlet | None = None,
     ) -> Tensor:
         """(points,) numbers of elements or (points, channels) features in, and (examples, classes) out.
 
         `positions`, `batch` and `cell` are those of `PointTranslution`. Give `examples` if the last ones may be empty.
+        `state` is (examples, states).
         """
-        x, encoded = self.dropout(self._embed_points(features)), {}
+        x, encoded = self._embed_points(features), {}
+        if self.state_embedding is not None:
+            if state is None or state.shape[1:] != (self.config.states,):
+                raise ValueError(f"state must be a tensor of shape (examples, {self.config.states})")
+            shifts = state.to(x.dtype) @ self.state_embedding
+            x = x + (shifts if batch is None else shifts.index_select(0, batch))
+        x = self.dropout(x)
         for block in self._blocks():
             if (basis := block.mixer.basis) not in encoded:
-                encoded[basis] = block.mixer.encode(x, positions, batch, cell, self.config.depth)
+                encoded[basis] = block.mixer.encode(x, positions, batch, cell, self.config.depth, cache)
             x = block(x, pairs=encoded[basis])
         each = self.head(self.norm(x))
         each = each.to(torch.promote_types(each.dtype, torch.float32))
+        if self.config.core and (core := repulsion(self.config, features, encoded[basis])) is not None:
+            each = each + core[:, None]
         counts = torch.bincount(
             x.new_zeros(len(x), dtype=torch.int64) if batch is None else batch, minlength=examples or 1
         )

@@ -37,7 +37,7 @@ class Pyramid(Model):
                 if stage
                 else Stem(config.channels, width, config.stride, rank)
             )
-            self.blocks.extend(self._block(spec, stage, backend) for spec in specs)
+            self.blocks.extend(self._stage_block(spec, stage, backend) for spec in specs)
             self.ends.append(len(self.blocks) - 1)
         self.ramps = nn.Parameter(torch.empty(rank, widths[-1]))
         self.dropout = nn.Dropout(config.dropout)
@@ -47,7 +47,7 @@ class Pyramid(Model):
         self.head: Any = nn.Linear(*sizes)
         self.mirror_head = nn.Linear(*sizes) if config.views == 2 else None
 
-    def _block(self, spec: Any, stage: int, backend: str) -> nn.Module:
+    def _stage_block(self, spec: Any, stage: int, backend: str) -> nn.Module:
         config, width = self.config, self.config.widths[stage]
         if spec.name == "conv":
             return ConvBlock(width, width, len(config.image_size))

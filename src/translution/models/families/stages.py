@@ -13,7 +13,7 @@ from translution.ops.maps.convolution import CONVOLVE
 from translution.ops.maps.max_pool import max_pool
 
 SPREAD = 0.03  # of first weights that a norm follows. It is the same in all, so that one rate of Muon suits them.
-DAMPING = 0.01  # of the patches' mean variance. What varies less is not amplified further.
+DAMPING = 0.003  # of the patches' mean variance. What varies less is not amplified further.
 MOST_WHITENED = 512  # values in a patch
 
 
@@ -77,7 +77,7 @@ class Stem(nn.Module):
 
 
 class ConvBlock(nn.Module):
-    """A convolution, BatchNorm and GELU. One that `halves` the map pools before its norm, and any other is residual."""
+    """A convolution, BatchNorm and GELU. One that `halves` the map pools it first, and any other is residual."""
 
     def __init__(self, inputs: int, outputs: int, rank: int, *, halves: bool = False) -> None:
         super().__init__()
@@ -87,8 +87,7 @@ class ConvBlock(nn.Module):
         nn.init.normal_(self.filters.weight, std=SPREAD)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.filters(x)
-        return self.norm(max_pool(y, self.filters.rank)) if self.halves else self.norm(y, x)
+        return self.norm(self.filters(max_pool(x, self.filters.rank))) if self.halves else self.norm(self.filters(x), x)
 
 
 class MixerBlock(Block):

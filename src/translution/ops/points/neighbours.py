@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,28 +25,72 @@ class PointPairs(NamedTuple):
     offsets: Tensor  # (pairs, axes): the query's position less the key's, in cutoffs
 
 
+class Verlet:
+    """Keeps the pairs within the cutoff and a `skin`, until a point has moved by half of the skin. For one example."""
+
+    def __init__(self, skin: float) -> None:
+        self.skin = skin
+        self._kept: Any = None  # the cell, cutoff, shape, positions and skin of the last search, and its pairs
+
+    def pairs(self, positions: Tensor, batch: Tensor, cell: Tensor | None, cutoff: float, pair_bytes: int) -> "_Listed":
+        lattice, kept = None if cell is None else cell.tolist(), self._kept
+        same = kept is not None and kept[:3] == (lattice, cutoff, positions.shape) and len(positions) > 0
+        if not same or 2 * (positions - kept[3]).norm(dim=1).max() > kept[4]:
+            skin = self.skin * (same or kept is None)  # a cell that changes at every step would gain nothing
+            listed = _search(positions, batch, cell, cutoff + skin, pair_bytes)
+            self._kept = kept = lattice, cutoff, positions.shape, positions.clone(), skin, listed
+        within = (_offsets(positions, batch, cell, kept[5]).square().sum(1) < cutoff**2).nonzero()[:, 0]
+        return _Listed(*(None if own is None else own.index_select(0, within) for own in kept[5]))
+
+
+class _Listed(NamedTuple):
+    query: Any
+    key: Any
+    shifts: Any  # (pairs, axes): the cells by which the key is shifted. None if no example is periodic.
+
+
 def find_pairs(
-    positions: Tensor, batch: Tensor | None, cell: Tensor | None, cutoff: float, *, pair_bytes: int
+    positions: Tensor,
+    batch: Tensor | None,
+    cell: Tensor | None,
+    cutoff: float,
+    *,
+    pair_bytes: int,
+    cache: Verlet | None = None,
 ) -> PointPairs:
     """The offsets are differentiable. Raises MemoryError, before listing any, if `pair_bytes` for each do not fit."""
     batch, cell = _checked(positions, batch, cell)
     with torch.no_grad():
-        periodic = [] if cell is None else cell.flatten(1).any(1).nonzero()[:, 0].tolist()
-        wraps = torch.isin(batch, batch.new_tensor(periodic))
-        bins = _Bins(positions / cutoff, batch, (~wraps).nonzero()[:, 0])
-        crystals = [] if cell is None else _crystals(positions, batch, cell, periodic)
-        count = bins.estimate() + sum(crystal.estimate(cutoff) for crystal in crystals)
-        if count > _AT_ONCE:
-            what = f"the {count:,.0f} or so pairs of points within a cutoff of {cutoff:g}"
-            memory.require(int(count * pair_bytes), positions.device, what, "a smaller cutoff or batch")
-        found = [crystal.pairs(cutoff).to(positions.device) for crystal in crystals]
-        query, key = torch.cat([batch.new_empty(2, 0), *bins.pairs(), *(part[:2] for part in found)], 1)
+        listed = (_search if cache is None else cache.pairs)(positions, batch, cell, cutoff, pair_bytes)
+    return PointPairs(listed.query, listed.key, _offsets(positions, batch, cell, listed) / cutoff)
+
+
+def _search(positions: Tensor, batch: Tensor, cell: Tensor | None, cutoff: float, pair_bytes: int) -> _Listed:
+    periodic = [] if cell is None else cell.flatten(1).any(1).nonzero()[:, 0].tolist()
+    members = (~torch.isin(batch, batch.new_tensor(periodic))).nonzero()[:, 0]
+    bins = [_Bins(positions / cutoff, batch, members)] if len(members) else []
+    crystals = [] if cell is None else _crystals(positions, batch, cell, periodic)
+    count = sum(own.estimate() for own in bins) + sum(crystal.estimate(cutoff) for crystal in crystals)
+    if count > _AT_ONCE:
+        what = f"the {count:,.0f} or so pairs of points within a cutoff of {cutoff:g}"
+        memory.require(int(count * pair_bytes), positions.device, what, "a smaller cutoff or batch")
+    found = [crystal.pairs(cutoff).to(positions.device) for crystal in crystals]
+    opened = [part for own in bins for part in own.pairs()]
+    query, key = torch.cat([batch.new_empty(2, 0), *opened, *(part[:2] for part in found)], 1)
+    if not found:
+        return _Listed(query, key, None)
+    shifts = torch.cat([part[2:] for part in found], 1).T.to(positions.dtype)
+    return _Listed(query, key, torch.cat([shifts.new_zeros(len(query) - len(shifts), shifts.shape[1]), shifts]))
+
+
+def _offsets(positions: Tensor, batch: Tensor, cell: Tensor | None, listed: _Listed) -> Tensor:
+    query, key, shifts = listed
     offsets = positions.index_select(0, query) - positions.index_select(0, key)
-    if found and cell is not None:
-        shifts = torch.cat([part[2:] for part in found], 1).T
-        shifts = torch.cat([shifts.new_zeros(len(query) - len(shifts), shifts.shape[1]), shifts])
-        offsets = offsets - (shifts[:, :, None] * cell[batch[query]]).sum(1)
-    return PointPairs(query, key, offsets / cutoff)
+    if shifts is None or cell is None:
+        return offsets
+    if len(cell) == 1:
+        return offsets - shifts @ cell[0]
+    return offsets - (shifts[:, :, None] * cell.index_select(0, batch.index_select(0, query))).sum(1)
 
 
 def _checked(positions: Tensor, batch: Tensor | None, cell: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -9,7 +9,8 @@ from translution.training.options import Recipe
 # An lm's rates, as multiples of that of its blocks' matrices. The scheme is modded-nanogpt's and nanochat's.
 RATES = {"embedding": 15.0, "ngrams": 4.0, "head": 1.25, "rest": 2.0}
 CLASSIFIER_RATES = {"embedding": 1.0, "ngrams": 0.15, "head": 1.0, "rest": 1.0}  # an encoder's embedding starts small
-PYRAMID_RATES = {"head": 0.25, "mirror_head": 0.25, "rest": 1.0}
+CONVS2S_RATES = {"embedding": 3.0, "head": 1.25, "rest": 1.0}
+PYRAMID_RATES = {"head": 1.0, "mirror_head": 1.0, "rest": 1.0}
 PYRAMID_MOMENTUM = 0.8  # of Muon
 BETAS = (0.8, 0.99)
 TABLES = ("embedding", "ngrams")  # of which a step reads few rows
@@ -17,8 +18,10 @@ TABLES = ("embedding", "ngrams")  # of which a step reads few rows
 
 def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
     """Groups for `Optimizer`."""
-    if model.lean and model.config.family == "gpt":
+    if model.lean and model.config.family in ("gpt", "seq2seq"):
         return _lean_groups(model, recipe, RATES)
+    if model.config.family == "convs2s":
+        return _lean_groups(model, recipe, CONVS2S_RATES)
     if model.lean and getattr(model.config, "classes", None):
         return _lean_groups(model, recipe, CLASSIFIER_RATES)
     if model.config.family == "pyramid":

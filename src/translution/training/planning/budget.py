@@ -94,7 +94,7 @@ def plan_resumed(
 
 def _setup(data: Data, options: TrainOptions, rule: Rule, size: Size, world: World, steps: int = 0) -> RunSetup:
     """The run at one size. Some of the rule's values depend on its `steps`."""
-    values = rule.values(size, {})
+    values = data.kind.suited(data.splits["train"], rule.values(size, {}))
     if "batch_size" in values:
         options = filled(options, {"batch_size": max(values["batch_size"], world.size * options.execution.accumulate)})
     if "context" in values:
@@ -105,7 +105,7 @@ def _setup(data: Data, options: TrainOptions, rule: Rule, size: Size, world: Wor
     given = data.kind.model_options() | {"batch_size": options.recipe.batch_size or data.kind.batch_size}
     epochs = steps * given["batch_size"] / _epoch(data)
     return make_setup(
-        data, filled(options, data.kind.safe(data.splits["train"], rule.values(size, given, steps, epochs)))
+        data, filled(options, data.kind.suited(data.splits["train"], rule.values(size, given, steps, epochs)))
     )
 
 

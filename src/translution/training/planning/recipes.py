@@ -103,14 +103,30 @@ SEGMENTER = Rule(
     fewest_steps=600,
     by_length=lambda values, steps, epochs: {"shift": 0.0625, "zoom": 0.25 if epochs < 10 else 0.5},
 )
-POINTS = Rule(
-    {**_MUON, "model": "points-a"},
+SEQ2SEQ = Rule(
+    {**_MUON, "model": "seq2seq-a", "weight_decay": 0.1, "clip": 0.0, "smoothing": 0.1},
     (
-        _size(32, 2, 2, 16, 6e-3),
-        _size(64, 3, 4, 16, 4e-3, 1000),
-        _size(64, 3, 4, 32, 4e-3, 5000, 5000),
-        _size(128, 4, 8, 32, 2e-3, 30_000, 5000),
-        _size(256, 6, 16, 64, 1e-3, 100_000, 50_000),
+        _size(64, 2, 2, 32, 0.008),
+        _size(96, 4, 3, 64, 0.006, 500, 3000),
+        _size(128, 4, 4, 128, 0.005, 1000, 10_000),
+        _size(192, 6, 6, 128, 0.004, 4000, 20_000),
+        _size(256, 6, 4, 256, 0.003, 6000, 100_000),
+        _size(512, 12, 8, 512, 0.002, 20_000, 1_000_000),
+    ),
+    usual=2,
+    epochs=20,
+    fewest_steps=500,
+    by_length=lambda values, steps, epochs: {"dropout": 0.0 if epochs < 4 else 0.1 if epochs < 15 else 0.2},
+    vocab=lambda size, seconds: _vocab(size // 256, 4096 if seconds < 3600 else 8192),
+)
+POINTS = Rule(  # with batches in points
+    {**_MUON, "model": "points-a", "decay": 0.8},
+    (
+        _size(32, 2, 2, 128, 6e-3),
+        _size(64, 3, 4, 128, 4e-3, 1000),
+        _size(64, 3, 4, 256, 4e-3, 15_000, 2000),
+        _size(128, 4, 8, 512, 2e-3, 30_000, 2000),
+        _size(256, 6, 16, 1024, 1e-3, 100_000, 50_000),
     ),
     usual=1,
     epochs=200,

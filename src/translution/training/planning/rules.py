@@ -4,7 +4,7 @@ from typing import Any
 
 from translution.models.names import MODELS
 from translution.training.options import Architecture, TrainOptions, seconds_in
-from translution.training.planning.recipes import ENCODER, LM, POINTS, PYRAMID, SEGMENTER, VIT
+from translution.training.planning.recipes import ENCODER, LM, POINTS, PYRAMID, SEGMENTER, SEQ2SEQ, VIT
 from translution.training.planning.rule import Rule, Values
 
 DEFAULT_SECONDS = 300
@@ -15,8 +15,17 @@ PAPER: Values = {
 _SHAPE = {*vars(Architecture()), "context"} - {"dropout"}  # what a model that is named or saved decides
 
 # By a kind of data's `best`, or else by the family that reads it.
-BEST = {"gpt": LM, "encoder": ENCODER, "vit": VIT, "pyramid": PYRAMID, "segmenter": SEGMENTER, "points": POINTS}
-OWN = {"lm": LM, "pyramid": PYRAMID}  # by the start of a model's name. Any other that is named gets the paper's recipe.
+BEST = {
+    "gpt": LM,
+    "encoder": ENCODER,
+    "vit": VIT,
+    "pyramid": PYRAMID,
+    "segmenter": SEGMENTER,
+    "seq2seq": SEQ2SEQ,
+    "points": POINTS,
+}
+# By the start of a model's name. Any other that is named gets the paper's recipe.
+OWN = {"lm": LM, "pyramid": PYRAMID, "seq2seq": SEQ2SEQ, "convs2s": SEQ2SEQ, "points": POINTS}
 
 
 def rule_for(architecture: Architecture, family: str, best: str = "", saved: Values | None = None) -> Rule:
@@ -57,5 +66,5 @@ def with_recipe(options: TrainOptions, data: Any) -> TrainOptions:
     """The options with the whole recipe of the model that they name, whatever the time and the amount of data."""
     if options.architecture.model in MODELS:
         rule = rule_for(options.architecture, data.kind.family, data.kind.best).without(_SHAPE)
-        options = filled(options, data.kind.safe(data.splits["train"], rule.values(rule.sizes[0], {})))
+        options = filled(options, data.kind.suited(data.splits["train"], rule.values(rule.sizes[0], {})))
     return filled(options, PAPER)

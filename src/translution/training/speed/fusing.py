@@ -1,4 +1,4 @@
-"""Hands a model's Linears, norms and MLPs to the fused operators, whatever its mixers.
+"""Hands a model's Linears, norms, MLPs and dropout to the fused operators, whatever its mixers.
 
 Only the model that `train` built is changed, and only while it trains: it is scored as a loaded copy would be.
 """
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from translution.models.base import Model
 from translution.models.block import Block, SquaredReLU
+from translution.ops.fused.dropout import dropout
 from translution.ops.fused.linear import linear, mlp, product_dtype
 from translution.ops.fused.norm import layer_norm
 
@@ -27,11 +28,16 @@ class FusedNorm(nn.LayerNorm):
         )
 
 
+class FusedDropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.p) if self.training and self.p else x
+
+
 class FusedMLP(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         layers: Any = self
-        up, activation, dropout, down = layers
-        if not self.training or dropout.p:
+        up, activation, between, down = layers
+        if not self.training or between.p:
             return super().forward(x)
         tanh = getattr(activation, "approximate", None) == "tanh"
         name = "squared_relu" if isinstance(activation, SquaredReLU) else "tanh_gelu" if tanh else "gelu"
@@ -42,10 +48,12 @@ def fuse(model: Model) -> None:
     """For first derivatives on a CPU. Anything else would run, but by the operators' definitions."""
     for module in model.modules():
         _turn(module, nn.Linear, FusedLinear)
+        _turn(module, nn.Dropout, FusedDropout)
         if isinstance(module, Block):
             _turn(getattr(module, "mlp", None), nn.Sequential, FusedMLP)
             if module.layout.norm != "post" and module.layout.residual:  # else its result is the residual stream
                 _turn(module.mixer_norm, nn.LayerNorm, FusedNorm)
+                _turn(getattr(module.cross, "norm", None), nn.LayerNorm, FusedNorm)
                 _turn(getattr(module, "mlp_norm", None), nn.LayerNorm, FusedNorm)
 
 
