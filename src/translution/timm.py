@@ -12,6 +12,7 @@ from translution.models.families.pyramid import Pyramid
 from translution.models.names import MODELS
 
 timm = require("timm", "timm")
+_take_indices = require("timm.models._features", "timm").feature_take_indices
 
 _NAMES = {f"translution_{name.replace('-', '_')}": name for name, own in MODELS.items() if own["family"] == "pyramid"}
 _CONFIG = {
@@ -82,13 +83,13 @@ class Backbone(Pyramid):
         if output_fmt != "NCHW":
             raise ValueError(f"output_fmt must be NCHW, got {output_fmt!r}")
         maps = [own.movedim(-1, 1) for own in self.maps(x)]
-        taken = [maps[index] for index in timm.models.feature_take_indices(len(self.ends), indices)[0]]
+        taken = [maps[index] for index in _take_indices(len(self.ends), indices)[0]]
         return taken if intermediates_only else (maps[-1], taken)
 
     def prune_intermediate_layers(
         self, indices: int | Sequence[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
-        taken, last = timm.models.feature_take_indices(len(self.ends), indices)
+        taken, last = _take_indices(len(self.ends), indices)
         del self.blocks[self.ends[last] + 1 :]
         self.ramps.requires_grad_(self.placed_at < len(self.blocks))
         if prune_head:

@@ -86,7 +86,7 @@ def test_an_ambiguous_shape_asks_for_the_layout(saved, refused):
         ({"x": PIXELS, "images": PIXELS, "y": LABELS}, "keep one"),
         ({"x": PIXELS, "y": LABELS[:5]}, "12 examples but 5 labels"),
         ({"x": PIXELS, "y": np.where(LABELS, LABELS / 2, np.nan)}, "nan for example 0"),
-        ({"x": PIXELS, "y": PIXELS[..., 0]}, "segmentation is not offered"),
+        ({"x": PIXELS, "y": PIXELS[..., 0]}, "masks go in a folder"),
         ({"x": PIXELS, "y": LABELS.astype(object)}, "pickled"),
         ({"x": PIXELS.reshape(12, -1), "y": LABELS}, "reshape"),
         ({"x": PIXELS[:0], "y": LABELS[:0]}, "no examples"),

@@ -74,7 +74,7 @@ def test_workers_change_nothing(batches):
 
 def test_a_workers_error_is_still_one_line(tmp_path, write_images, refused):
     write_images(tmp_path, "train/a/0.png", "train/b/0.png", "val/a/0.png")
-    batches = TrainBatches(open_data(tmp_path).split("train"), batch_size=2, seed=0)
+    batches = TrainBatches(open_data(tmp_path).split("train"), batch_size=2, seed=0, augment=Augment(flip=True))
     (tmp_path / "train/b/0.png").write_bytes(b"")
     others = set(multiprocessing.active_children())
     refused(lambda: list(batches.stream(0, 2, workers=1)), "b/0.png is empty")

@@ -24,7 +24,7 @@ def sides(data):
         if hasattr(split, "ranges"):
             text = b"|".join(split.corpus.read(start, stop).tobytes() for start, stop in split.ranges)
             return {text[n : n + 24] for n in range(len(text) - 24) if not {*b"|\n"} & {*text[n : n + 24]}}
-        return {np.asarray(split.source.read(index)).tobytes() for index in split.members}
+        return {np.asarray(getattr(raw := split.source.read(index), "rows", raw)).tobytes() for index in split.members}
 
     return [contents(data.splits[name]) for name in ("train", "val")]
 

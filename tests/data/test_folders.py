@@ -82,9 +82,11 @@ def test_wrong_layouts_are_named(tmp_path, write_images, refused, files, cause):
 
 
 @pytest.mark.parametrize(("masks", "name"), [("masks", "{}.png"), ("Annotations", "{}_mask.png")])
-def test_masks_are_refused_but_classes_may_share_names(tmp_path, write_images, refused, masks, name):
+def test_masks_are_not_classes_but_classes_may_share_names(tmp_path, write_images, refused, masks, name):
     write_images(tmp_path, *(file for n in range(4) for file in (f"images/{n}.jpg", f"{masks}/{name.format(n)}")))
-    refused(lambda: open_data(tmp_path), masks, "segmentation is not offered", "--task classification")
+    refused(
+        lambda: open_data(tmp_path, model={"family": "vit"}), masks, "only a pyramid segments", "--task classification"
+    )
     assert len(open_data(tmp_path, DataOptions(task="classification")).kind.task.classes) == 2
     (tmp_path / "images").rename(tmp_path / "cat")
     (tmp_path / masks).rename(tmp_path / "dog")

@@ -112,9 +112,9 @@ def test_minus_one_is_a_class_where_training_has_it(opened, tmp_path):
     ("header", "row", "words"),
     [
         ("time,temp,pressure,load,label", "2024-01-01 00:{n:02}:00,2{n}.5,1{n}.1,0.{n},{odd}", ["--layout NTC"]),
-        ("source,target", "where is house {n},wo ist das Haus {n}", ["translation", "not offered"]),
+        ("source,target", "where is house {n},wo ist das Haus {n}", ["--source and --target"]),
         ("file,label", "clip{n}.wav,{odd}", ["names of files that are no images"]),
-        ("image,label", "{n}.png,{n}_mask.png", ["segmentation is not offered"]),
+        ("image,label", "{n}.png,{n}_mask.png", ["to segment, give a folder"]),
     ],
 )
 def test_a_table_of_another_task_is_refused(tmp_path, refused, header, row, words):

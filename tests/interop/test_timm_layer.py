@@ -20,7 +20,7 @@ def build(mixer="alpha:rank=2", grid=(2, 3), **options):
 @pytest.mark.parametrize("mixer", list_mixers())
 def test_every_mixer_trains_inside_timm(mixer):
     pooled = {} if mixer in able("class_token") else {"class_token": False, "global_pool": "avg"}
-    model = build(mixer, fix_init=mixer not in ("convs2s", "dgcnn", "fnet", "resmlp"), **pooled)
+    model = build(mixer, fix_init=mixer not in ("conv", "convs2s", "dgcnn", "fnet", "resmlp"), **pooled)
     x, labels = torch.randn(4, 3, 8, 12), torch.tensor([0, 1, 0, 1])
     model.set_grad_checkpointing()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)

@@ -31,8 +31,11 @@ COUNTS = {
 }
 
 
+OURS = "vit-", "pyramid-", "gpt-", "lm-", "encoder-", "seq2seq-", "convs2s-", "points-"
+
+
 def test_the_papers_models_have_their_parameter_counts():
-    named = [name for name in list_models() if not name.startswith(("vit-", "gpt-", "lm-", "encoder-", "points-"))]
+    named = [name for name in list_models() if not name.startswith(OURS)]
     assert {name: create_model(name, device="meta").count_parameters() for name in named} == COUNTS
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from translution.ops.fused.loss import weighted_cross_entropy
-from translution.ops.maps.batch_norm import EPS, MOMENTUM, normalise
+from translution.ops.maps.batch_norm import EPS, normalise
 from translution.ops.maps.convolution import convolve
 from translution.ops.maps.max_pool import max_pool
 
@@ -40,9 +40,9 @@ def check_norm_and_pool(batch, height, width, channels, dtype):
     x = x + 100 * exact  # a large mean must not cancel the variance
     operands = x, residual, *torch.randn(2, channels)
     tolerance = 1e-4 if exact else 2e-2
-    assert_same_with_gradients(lambda *own: normalise(*own, mean, variance, True), definition, operands, tolerance)
-    torch.testing.assert_close(mean, MOMENTUM * x.float().mean((0, 1, 2)))
-    torch.testing.assert_close(variance, MOMENTUM * x.float().var((0, 1, 2)))
+    assert_same_with_gradients(lambda *own: normalise(*own, mean, variance, 0.2), definition, operands, tolerance)
+    torch.testing.assert_close(mean, 0.2 * x.float().mean((0, 1, 2)))
+    torch.testing.assert_close(variance, 0.2 * x.float().var((0, 1, 2)))
 
     def pooled(x):
         return F.max_pool2d(x.permute(0, 3, 1, 2), 2, ceil_mode=True).permute(0, 2, 3, 1)

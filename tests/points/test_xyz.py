@@ -58,7 +58,7 @@ def test_gzip_reads_as_plain_and_its_cut_is_named(opened, frames):
 
 
 DAMAGE = {
-    "no key 'energy'": lambda text: text.replace("energy", "gap"),
+    "no key 'energy'": lambda text: text.replace("energy", "gap").replace("forces", "spins"),
     "energy is": lambda text: re.sub(r"energy=\S+", 'energy="1 2"', text),
     "count says 9 atoms, but it has": lambda text: "9" + text[1:],
     "count says 1 atoms, but it has more": lambda text: "1" + text[1:],
@@ -82,7 +82,7 @@ def test_a_file_cut_anywhere_in_its_last_frame_is_refused(opened, frames):
 
 
 def test_skip_bad_leaves_out_a_frame_and_says_so(opened, frames):
-    data = opened("".join([*frames[:12], frames[12].replace("energy", "gap")]), skip_bad=True)
+    data = opened("".join([*frames[:12], frames[12].replace("\nC ", "\nQq ")]), skip_bad=True)
     assert len(data.splits["train"]) == 12
     assert any("frame 13" in note for note in data.notes)
 

@@ -126,7 +126,7 @@ def test_training_that_cannot_fit_is_refused_before_allocation(arrays, tmp_path,
     with pytest.raises(MemoryError, match=r"needs 7\.8 GB to train with AdamW.*mixer 'alpha'"):
         train(arrays, tmp_path / "run", model="vit-a", mixer="translution", image_size=224, patch_size=16, device="cpu")
     with pytest.raises(MemoryError, match=r"100,000 examples at once.*--accumulate"):
-        train(arrays, tmp_path / "run", batch_size=100_000, device="cpu")
+        train(arrays, tmp_path / "run", model="vit-a", batch_size=100_000, device="cpu")
     assert not (tmp_path / "run").exists()
 
 

@@ -24,6 +24,7 @@ from translution.tasks.metrics import calibration_error
 from translution.training import loop, scoring, step
 from translution.training.options import Recipe, seconds_in
 from translution.training.planning import budget, forecast, pace, rules, stopwatch
+from translution.training.planning.rule import Size
 from translution.training.planning.schedule import forgets
 
 SMALL = {"dim": 8, "depth": 1, "batch_size": 4, "quiet": True}
@@ -125,9 +126,9 @@ def test_a_timed_run_resumes_exactly_with_its_flags_or_with_none(clock, words, t
 def test_the_size_follows_the_time_and_the_data(clock, arrays, tmp_path, monkeypatch, options, dim):
     ladder = [(8, 0, 0), (16, 20, 10), (24, 20, 1000)]
     sizes = tuple(
-        rules.Size({"dim": dim, "depth": 1, "heads": 1, "batch_size": 2, "lr": 0.01}, *least) for dim, *least in ladder
+        Size({"dim": dim, "depth": 1, "heads": 1, "batch_size": 2, "lr": 0.01}, *least) for dim, *least in ladder
     )
-    monkeypatch.setitem(rules.BEST, "vit", rules.Rule({"mixer": "attention"}, sizes, usual=2))
+    monkeypatch.setitem(rules.BEST, "pyramid", rules.Rule({"mixer": "attention"}, sizes, usual=2))
     train(arrays, tmp_path, quiet=True, **options)
     assert load(tmp_path).config.dim == dim
 
@@ -147,7 +148,8 @@ def test_the_defaults_are_the_best_and_a_papers_model_keeps_its_own(words, array
         return own["model"], mixers, own["optimizer"], own["schedule"], (own["tokenizer"] or "")[:3]
 
     assert chosen(words) == ("lm-a", {"near", "depthwise"}, "muon", "linear", "bpe")
-    assert chosen(arrays) == ("vit-a", {"depthwise"}, "muon", "linear", "")
+    assert chosen(arrays) == ("pyramid-a", {"conv"}, "muon", "linear", "")
+    assert chosen(arrays, patch_size=4) == ("vit-a", {"depthwise"}, "muon", "linear", "")
     assert chosen(words, model="gpt-a", dim=12, depth=1) == ("gpt-a", {"alpha"}, "adamw", "cosine", "")
 
 

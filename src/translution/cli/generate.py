@@ -39,7 +39,7 @@ class Options:
 def run(options: Options) -> None:
     from translution.inference.generation import generate
 
-    pieces = generate(**asdict(options))
+    pieces = generate(**asdict(options), echo=True)
     terminal = sys.stdout.isatty()
     for piece in pieces:
         _write(piece, terminal)

@@ -70,7 +70,8 @@ def run_trials(
         weights = out / folder / LAST
         scores = _final_scores(weights if last and weights.is_dir() else out / folder, setup, world)
         for name in {"val", *scores} if "baseline" not in metrics else ():
-            (run | scores)[name]["baseline"] = setup.data.splits[name].baseline()
+            if (trivial := setup.data.splits[name].baseline()) is not None:
+                (run | scores)[name]["baseline"] = trivial
         record["runs"].append(run | scores)
         record["curves"] = record.get("curves") or _curves(log)
         yield

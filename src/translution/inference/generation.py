@@ -19,11 +19,14 @@ def generate(
     max_new_tokens: int = 200,
     beams: int | None = None,
     length_penalty: float | None = None,
+    echo: bool = False,
     device: str = "auto",
     backend: str = "auto",
     **sampling: Any,
 ) -> Iterator[str]:
-    """Returns `prompt` and what follows it, piece by piece; or its translation. `sampling` is passed to the model's `stream`."""
+    """Returns what follows `prompt` piece by piece, with `echo` after it; or its translation.
+
+    `sampling` is passed to the model's `stream`."""
     where = choose_device(device)
     model, kind = open_run(run, device=where, backend=backend)
     kind = kind.decoding(beams=beams, length_penalty=length_penalty)
@@ -38,5 +41,5 @@ def generate(
         raise ValueError(f"the prompt {prompt!r} has no tokens; the model needs at least one to start from")
     steps = model.stream(torch.tensor([ids or [tokenizer.end]], device=where), max_new_tokens, **sampling)
     return chain(
-        [prompt], tokenizer.stream(takewhile(lambda token: token != tokenizer.end, map(int, steps)), after=ids)
+        [prompt] * echo, tokenizer.stream(takewhile(lambda token: token != tokenizer.end, map(int, steps)), after=ids)
     )

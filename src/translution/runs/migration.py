@@ -36,7 +36,8 @@ def migrate_run(record: Record, version: int) -> Record:
     unset["documents"] = "joined"
     if options.get("init"):
         unset |= {name: options.get(name) for name in _FROM_INIT}
-    return {key: value for key, value in record.items() if key != "data_version"} | {"unset": unset}
+    options = {"schedule": "cosine", "decay": 1.0} | options
+    return {key: value for key, value in record.items() if key != "data_version"} | {"options": options, "unset": unset}
 
 
 def migrate_comparison(record: Record, version: int) -> Record:

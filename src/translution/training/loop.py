@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,8 @@ def fit(
             finetune.copy_weights(model, options.architecture.init, setup.data.kind)
         elif isinstance(model, Pyramid) and not resuming:
             model.whiten(setup.batches.get(0)[0].nan_to_num())
+        if isinstance(model, Pyramid):  # a rate that changes no weight changes no answer
+            model.slow_statistics(min(1, (options.recipe.lr or 0) / 1e-4))
         # Only now is the folder touched, so that a refusal above leaves it as it was.
         with world.together():
             if world.first:
@@ -141,6 +143,7 @@ class _Training:
     progress: Progress
     stop: StopRequest
     saved: int  # steps in the checkpoint
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # as they were before a step that is under way
     halfway: float = 0.0  # the steps' seconds, halfway to the decay
 
     def run(self) -> dict[str, Any]:
@@ -151,6 +154,7 @@ class _Training:
         rows, pin = world.share(setup.batch_size), world.device.type == "cuda"
         ngrams = getattr(self.model, "ngrams", None) if setup.data.kind.causal else None
         epoch = setup.data.splits["train"].epoch / setup.batch_size
+        buffers = [*self.model.named_buffers()]
         stream: Any = setup.batches.stream(at.step, MAX_STEPS, rows=rows, workers=execution.workers, pin_memory=pin)
         with closing(stream) as batches:
             while True:
@@ -162,6 +166,7 @@ class _Training:
 
                 with at.clock.running():
                     inputs, targets = self._read(next, batches)
+                    self.buffers = {name: buffer.clone() for name, buffer in buffers}
                     seed_dropout(recipe.seed, at.step, world.rank)
                     loss, norm = compute_gradient(
                         module,
@@ -183,7 +188,7 @@ class _Training:
                 lr = rate(at.step, setup.steps, setup.options.recipe, setup.begun_at)
                 with at.clock.running():
                     update(self.model, self.optimizer, lr=lr, norm=norm, clip=recipe.clip or 0)
-                at.step += 1
+                at.step, self.buffers = at.step + 1, {}
                 if ngrams is not None and forgets(at.step, setup.steps, epoch, setup.begun_at):
                     ngrams.weight.detach().zero_()
                 self.progress.trained(at.step, loss=loss, lr=lr, grad_norm=norm, seconds=at.clock.seconds)
@@ -237,7 +242,7 @@ class _Training:
         return metrics
 
     def _checkpoint(self) -> None:
-        save_checkpoint(self.model, self.optimizer, self.work, self.world, self.at)
+        save_checkpoint(self.model, self.optimizer, self.work, self.world, self.at, self.buffers)
         self.saved = self.at.step
         self._move_in()
 

@@ -1,6 +1,7 @@
 """The references, scales, weights and core that training frames call for. Each function returns its `Atoms`, with more."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from translution.data.files import Reading
 from translution.tasks.atomistic import Atomistic
 
 WEIGHTS = {"energy_weight": 4.0, "force_weight": 1.0, "stress_weight": 0.5}
-_SAMPLED_ATOMS = 20_000  # for the core's radii, and for an earlier model's errors
+_SAMPLED_ATOMS = 20_000  # for an earlier model's errors
 _CPU = torch.device("cpu")
 
 
@@ -42,10 +43,10 @@ def fitted(kind: Any, source: XyzSource, frames: np.ndarray, reading: Reading) -
 def continued(kind: Any, earlier: Any, train: Any, reading: Reading) -> Any:
     """With an earlier run's scale, and its references unless they no longer serve."""
     task = kind.task
-    source, model = train.source, reading.settled["model"]().requires_grad_(False)
+    source, model = train.source, reading.get("model") and reading.settled["model"]().requires_grad_(False)
     frames = [frame for frame in _sampled(train) if source.known[frame]]
     learned, alone = np.zeros((len(frames), len(task.outputs))), replace(earlier, forces=None, stress=None)
-    for row, frame in zip(learned, frames, strict=True):
+    for row, frame in zip(learned, frames, strict=True) if model else ():
         with suppress(ValueError):  # it has a new element or state
             row[:] = alone.outputs(model, alone.collate([alone.example(source, frame)]), torch.empty(0), _CPU)[0][0]
     weights, values = references.weights_of(kind.counts(source)[frames], kind.pool), task.values(source.labels)[frames]
@@ -57,9 +58,9 @@ def continued(kind: Any, earlier: Any, train: Any, reading: Reading) -> Any:
     )
 
 
-def with_derivatives(kind: Any, train: Any, reading: Reading, earlier: Any) -> Any:
+def with_derivatives(kind: Any, splits: Mapping[str, Any], reading: Reading, earlier: Any) -> Any:
     """With the loss's terms, the stress's scale and the core."""
-    task = kind.task
+    task, train = kind.task, splits["train"]
     source, options, unit, stress_std = train.source, reading.options, reading.get("stress_unit", "ase"), 0.0
     if kind.stress:
         volume = np.median([frame.volume / (len(frame.rows) - CELL_ROWS) for frame in _stressed(source)])
@@ -79,11 +80,9 @@ def with_derivatives(kind: Any, train: Any, reading: Reading, earlier: Any) -> A
     total = kind.of_energy and (kind.pool == "sum" or kind.per_atom)
     if options.core == "yes" and not total:
         raise ValueError(f"--core is for an energy, but the target is {some(kind.keys)}")
-    examples = (kind.example(source, frame) for frame in _sampled(train, whole=True))
+    shortest = (split.source.shortest for name, split in splits.items() if name != "test")
     radii = (
-        core_radii([*examples], kind.elements, earlier.radii if earlier else ())
-        if total and options.core != "no"
-        else ()
+        core_radii(shortest, kind.elements, earlier.radii if earlier else ()) if total and options.core != "no" else ()
     )
     return replace(kind, task=task, stress_unit=unit, radii=radii)
 
@@ -93,10 +92,10 @@ def _stressed(source: XyzSource) -> list[Frame]:
     return [source.read(index) for index in frames[:: 1 + len(frames) // 256]]
 
 
-def _sampled(train: Any, *, whole: bool = False) -> list[int]:
-    """Some frames of the training split, or of its `whole` source, with the first that has each element."""
+def _sampled(train: Any) -> list[int]:
+    """Some frames of the training split, with the first that has each element."""
     source = train.source
-    frames = np.argsort(source.keys(), kind="stable") if whole else np.array(train.sample(len(train)))
+    frames = np.array(train.sample(len(train)))
     enough = np.searchsorted(np.maximum(source.counts[frames].sum(1), 40).cumsum(), _SAMPLED_ATOMS) + 1
     firsts = ((source.counts[frames] > 0) & source.known[frames, None]).argmax(0)
     return [*dict.fromkeys([*frames[:enough].tolist(), *frames[firsts].tolist()])]

@@ -82,7 +82,7 @@ class Atoms(PointKind):
         kind = (
             fitting.continued(kind, first, train, reading) if first else fitting.fitted(kind, source, labelled, reading)
         )
-        return fitting.with_derivatives(kind, train, reading, first)
+        return fitting.with_derivatives(kind, splits, reading, first)
 
     @property
     def of_energy(self) -> bool:

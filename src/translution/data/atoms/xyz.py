@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from translution.checks import some
+from translution.data.atoms.core import ELEMENTS, lower_to_distances
 from translution.data.atoms.frames import CELL_ROWS, COLUMNS, Frame, frame_array, frame_lines, parse
 from translution.data.atoms.quantities import Held, Wanted, belonging, is_named, is_state, volume_of
 from translution.data.cache import cached, file_digest
@@ -35,11 +36,11 @@ class XyzSource(Source):
 
     def __init__(self, files: Sequence[Path], wanted: Wanted, reading: Reading) -> None:
         self.files, self.wanted, skip_bad = files, wanted, bool(reading.get("skip_bad"))
-        key = hashlib.sha256(repr(("labelled frames", tuple(wanted), skip_bad, [*map(file_digest, files)])).encode())
+        key = hashlib.sha256(repr(("measured frames", tuple(wanted), skip_bad, [*map(file_digest, files)])).encode())
         with (path := cached(key.hexdigest(), lambda target: self._write(target, skip_bad))).open("rb") as file:
             file.seek(-8, os.SEEK_END)
             file.seek(size := int.from_bytes(file.read(), "little"))
-            frames, skipped = json.loads(file.read()[:-8])
+            frames, skipped, distances = json.loads(file.read()[:-8])
         if skipped:
             reading.notes.append(f"Skipped {len(skipped):,} frames of {some(files, 1)}: {some(skipped)}.")
         if not frames:
@@ -57,6 +58,7 @@ class XyzSource(Source):
             )
         self.elements = np.array(sorted({number for counts in held for number, _ in counts}))
         self.counts = np.array([[dict(counts).get(z, 0) for z in self.elements.tolist()] for counts in held], np.int32)
+        self.shortest = np.array(distances)  # between every two atomic numbers
         self.force_sums = np.array(force_sums)  # of squares, and of components
         self._array = MappedArray(path, 0, (size // 8 // COLUMNS, COLUMNS), np.dtype("<f8"))
         self._starts = np.cumsum([0, *self.counts.sum(1) + CELL_ROWS])
@@ -79,7 +81,7 @@ class XyzSource(Source):
 
     def _write(self, target: BinaryIO, skip_bad: bool) -> None:
         """The frames' arrays, then an index as JSON, then where that begins."""
-        frames, skipped = [], []
+        frames, skipped, shortest = [], [], np.full((ELEMENTS, ELEMENTS), np.inf)
         for number, path in enumerate(self.files):
             for frame, (where, lines) in enumerate(frame_lines(path), 1):
                 try:
@@ -89,12 +91,13 @@ class XyzSource(Source):
                         raise
                     skipped.append(str(error).removeprefix(f"{path}, "))
                     continue
+                lower_to_distances(shortest, rows)
                 target.write(rows.astype("<f8").tobytes())
                 forces = rows[CELL_ROWS:, 4:][~np.isnan(rows[CELL_ROWS:, 4])]
                 counts = np.transpose(np.unique(rows[CELL_ROWS:, 0].astype(int), return_counts=True)).tolist()
                 sums = np.square(forces).sum(), forces.size
                 frames.append([(number, frame), *about, state, _key(rows), sums, counts])
-        target.write(json.dumps([frames, skipped]).encode() + target.tell().to_bytes(8, "little"))
+        target.write(json.dumps([frames, skipped, shortest.tolist()]).encode() + target.tell().to_bytes(8, "little"))
 
 
 def _key(rows: np.ndarray) -> int:

@@ -92,7 +92,7 @@ class Legend:
         )
         if not 2 <= len(values) <= MAX_CLASSES:
             raise ValueError(
-                f"the masks, such as {next(iter(masks))}, have {len(values):,} class(es), {some(map(blank.name, values))}; "
+                f"the masks, such as {next(iter(masks))}, have {len(values):,} class(es), {some([*map(blank.name, values)])}; "
                 f"expected 2 to {MAX_CLASSES:,}"
             )
         colours = [palette[value] for value in (*values, UNLABELLED) if value in palette and blank.form == "palette"]
@@ -130,7 +130,7 @@ class Legend:
         }[self.form]
         values = [by_colour.get(value - _COLOURED, -1) if value >= _COLOURED else value for value in listed]
         if absent := [own for own, value in zip(listed, values, strict=True) if value not in holders]:
-            held = some(map(self.name, sorted(holders)), 12)
+            held = some([*map(self.name, sorted(holders))], 12)
             raise ValueError(f"no training mask has the value {Legend('grey').name(absent[0])}; they have {held}")
         return sorted({*values})
 
@@ -161,7 +161,7 @@ class Legend:
         """The class of each of a mask's shades, or `IGNORED`."""
         values = [self.value(shade, mask) for shade in mask.shades]
         if not self.listed and (unknown := [value for value in values if value not in self._places]):
-            held = some(map(self.name, self.values), 12)
+            held = some([*map(self.name, self.values)], 12)
             raise ValueError(f"{name} has the value {self.name(unknown[0])}, which training lacks (it has {held})")
         return [self._places.get(value, IGNORED) for value in values]
 

@@ -13,7 +13,7 @@ from translution.layers.core.base import Mixer
 from translution.layers.registry import build_mixer
 from translution.models.base import Model, check_initialisable
 from translution.models.config import PyramidConfig
-from translution.models.families.stages import ConvBlock, Merge, MixerBlock, Stem
+from translution.models.families.stages import ConvBlock, Merge, MixerBlock, Norm, Stem
 
 
 class Pyramid(Model):
@@ -79,6 +79,12 @@ class Pyramid(Model):
         self._check(images)
         self._blocks()[0].whiten(images)
 
+    def slow_statistics(self, share: float) -> None:
+        """Makes BatchNorm's running statistics follow the batches at this share of their usual pace."""
+        for module in self.modules():
+            if isinstance(module, Norm):
+                module.momentum = share * Norm.momentum
+
     def forward(self, images: Tensor) -> Tensor:
         """(batch, channels, *size) in; (batch, classes) logits out, or (batch, classes, *size) under pool="none"."""
         self._check(images)
@@ -113,7 +119,7 @@ class Pyramid(Model):
         x, found = images, []
         for index, block in enumerate(self._blocks()):
             if weights is not None and hasattr(block, "mixer"):
-                weights.append(block.attention_weights(x.flatten(1, -2), grid=tuple(x.shape[1:-1])))
+                weights.append(block.attention_weights(own := x.flatten(1, -2), grid=tuple(x.shape[1:-1]), first=own))
             x = self._call(block, x)
             if index == self.placed_at:
                 x = self._placed(x)

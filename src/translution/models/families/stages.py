@@ -22,6 +22,7 @@ class Norm(nn.Module):
 
     mean: Tensor
     variance: Tensor
+    momentum = 0.2  # of the two
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -34,7 +35,9 @@ class Norm(nn.Module):
             nn.init.constant_(tensor, value)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return normalise(x, residual, self.weight, self.bias, self.mean, self.variance, self.training)
+        return normalise(
+            x, residual, self.weight, self.bias, self.mean, self.variance, self.momentum if self.training else None
+        )
 
 
 class Stem(nn.Module):
@@ -94,7 +97,7 @@ class MixerBlock(Block):
     """The block of every other family, on a map."""
 
     def forward(self, x: Tensor, **options: Any) -> Tensor:
-        return super().forward(x.flatten(1, -2), grid=tuple(x.shape[1:-1])).view(x.shape)
+        return super().forward(tokens := x.flatten(1, -2), grid=tuple(x.shape[1:-1]), first=tokens).view(x.shape)
 
 
 class Merge(nn.Module):

@@ -11,13 +11,15 @@ from torch import Tensor
 from translution.ops import library, native
 from translution.ops.kernel import Maybe, Memo, bind
 
-EPS, MOMENTUM = 1e-5, 0.2
+EPS = 1e-5
 
 
 def _definition(
-    x: Tensor, residual: Maybe, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, training: bool
+    x: Tensor, residual: Maybe, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, momentum: float | None
 ) -> Tensor:
-    y = F.gelu(F.batch_norm(x.movedim(-1, 1), mean, variance, weight, bias, training, MOMENTUM, EPS)).movedim(1, -1)
+    y = F.gelu(
+        F.batch_norm(x.movedim(-1, 1), mean, variance, weight, bias, momentum is not None, momentum or 0.0, EPS)
+    ).movedim(1, -1)
     return y if residual is None else y + residual
 
 
@@ -28,12 +30,19 @@ def _run(x: Tensor, *operands: Maybe) -> None:
 
 
 def _forward(
-    memo: Memo | None, x: Tensor, residual: Maybe, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, _: bool
+    memo: Memo | None,
+    x: Tensor,
+    residual: Maybe,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
 ) -> Tensor:
     out, moments, rows = x.new_empty(x.shape), weight.new_empty(2, len(weight)), x.numel() // len(weight)
     _run(x.contiguous(), None if residual is None else residual.contiguous(), weight, bias, moments, out)
-    mean.lerp_(moments[0], MOMENTUM)
-    variance.lerp_(moments[1] * (rows / (rows - 1)), MOMENTUM)
+    mean.lerp_(moments[0], momentum)
+    variance.lerp_(moments[1] * (rows / (rows - 1)), momentum)
     if memo:
         memo.kept.append(moments)
     return out
@@ -48,15 +57,15 @@ def _backward(
 
 
 def _suits(x: Tensor, residual: Maybe, *others: Any) -> bool:
-    *vectors, training = others
+    *vectors, momentum = others
     fit = all(own.shape == x.shape[-1:] and own.is_contiguous() for own in vectors)
     fit = fit and x.numel() > x.shape[-1] and (residual is None or residual.shape == x.shape)
     kinds = (
         native.takes("auto", native.FLOAT32_OR_BFLOAT16, x, residual),
         native.takes("auto", native.FLOAT32, *vectors),
     )
-    return training and fit and all(kinds)
+    return momentum is not None and fit and all(kinds)
 
 
-# (x, residual, weight, bias, running mean, running variance, training), which in training updates the two
+# (x, residual, weight, bias, running mean, running variance, momentum). Outside training the momentum is None.
 normalise = bind(4, _forward, _backward, _definition, _suits)

@@ -16,6 +16,7 @@ _SHAPE = {*vars(Architecture()), "context"} - {"dropout"}  # what a model that i
 
 # By a kind of data's `best`, or else by the family that reads it.
 BEST = {
+    "convs2s": SEQ2SEQ,
     "gpt": LM,
     "encoder": ENCODER,
     "vit": VIT,
@@ -62,9 +63,22 @@ def filled(options: TrainOptions, values: Values) -> TrainOptions:
     return options.updated(**{name: value for name, value in values.items() if held[name] is None})
 
 
-def with_recipe(options: TrainOptions, data: Any) -> TrainOptions:
-    """The options with the whole recipe of the model that they name, whatever the time and the amount of data."""
-    if options.architecture.model in MODELS:
-        rule = rule_for(options.architecture, data.kind.family, data.kind.best).without(_SHAPE)
-        options = filled(options, data.kind.suited(data.splits["train"], rule.values(rule.sizes[0], {})))
+def with_recipe(options: TrainOptions, data: Any = None) -> TrainOptions:
+    """The options with the whole recipe of the model that they name, whatever the time and the amount of data.
+
+    With no `data`, what depends on it is left open.
+    """
+    if (name := options.architecture.model) in MODELS:
+        best = data.kind.best if data else ""
+        rule = rule_for(options.architecture, data.kind.family if data else MODELS[name]["family"], best).without(
+            _SHAPE
+        )
+        values = rule.values(rule.sizes[0], {})
+        later = {"batch_size", *vars(options.augmentation)}
+        values = (
+            data.kind.suited(data.splits["train"], values)
+            if data
+            else {key: values[key] for key in values.keys() - later}
+        )
+        options = filled(options, values)
     return filled(options, PAPER)

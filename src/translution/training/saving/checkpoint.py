@@ -41,9 +41,19 @@ class Position:
     patience: Patience = field(default_factory=Patience)
 
 
-def save_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path, world: World, at: Position) -> None:
-    """Writes the checkpoint and then the model, so that no kill leaves an unfinished run's weights without one."""
-    weights = gather(model.state_dict(), world)
+def save_checkpoint(
+    model: Model,
+    optimizer: torch.optim.Optimizer,
+    folder: Path,
+    world: World,
+    at: Position,
+    buffers: dict[str, torch.Tensor],
+) -> None:
+    """Writes the checkpoint and then the model, so that no kill leaves an unfinished run's weights without one.
+
+    `buffers` take the place of the model's, which the gradient of the next step has already changed.
+    """
+    weights = gather(model.state_dict() | buffers, world)
     tensors = {f"weight.{name}": weight for name, weight in weights.items()}
     for name, parameter in model.named_parameters():
         state = optimizer.state.get(parameter, {})
