@@ -18,6 +18,6 @@ nav:
   - tutorial.md
   - install.md
   - Use a layer: [choosing.md, depthwise.md, layers.md, pytorch.md, pretrained.md, lengths.md, gpu.md]
-  - Train on your files: [data.md, training.md, time.md, speed.md, compare.md, points.md, encoder.md, huggingface.md, distributed.md, pictures.md]
+  - Train on your files: [data.md, training.md, time.md, speed.md, compare.md, images.md, translation.md, points.md, encoder.md, huggingface.md, distributed.md, pictures.md]
   - Evidence: [results.md, benchmarks.md]
   - Reference: [api.md, models.md, mixers.md, commands.md, flags.md, formats.md, architecture.md]

@@ -17,6 +17,8 @@ from translution.models.base import Model
 from translution.models.families.encoder import Encoder
 from translution.models.families.gpt import GPT
 from translution.models.families.points import PointModel
+from translution.models.families.pyramid import Pyramid
+from translution.models.families.seq2seq import Seq2Seq
 from translution.models.families.vit import ViT
 
 HERE = Path(__file__).resolve().parent
@@ -34,8 +36,10 @@ MEMBERS = {
 MODELS = {
     Model: ["attention_maps", "count_parameters", "init_weights", "any_length"],
     ViT: ["forward"],
+    Pyramid: ["forward", "whiten"],
     GPT: ["forward", "generate", "stream"],
     Encoder: ["forward"],
+    Seq2Seq: ["forward", "translate"],
     PointModel: ["forward"],
 }
 

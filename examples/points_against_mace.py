@@ -3,8 +3,9 @@
     python -m venv mace && mace/bin/pip install mace-torch    # it pins an older e3nn
     python examples/points_against_mace.py train.xyz test.xyz --mace mace/bin/python --seconds 300
 
-Ours gets no flag but the time, which covers its whole command. MACE runs in float32 through its own trainer, for the
-epochs that fit the time by a first, short run; its start-up is not counted. Its validation error chooses its size and rate.
+Ours gets no flag but the time, which covers its whole command. MACE runs in float32 through its own trainer, for
+the epochs that fit the time by a first, short run; its start-up is not counted. Its validation error chooses its size
+and rate.
 """
 
 import argparse

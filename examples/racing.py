@@ -1,9 +1,9 @@
 """What the races at equal time share. It is imported, not run.
 
 All entries first take steps in turns, which gives each its number of steps whatever the machine's drift. The validation
-split chooses each size's rate, in shorter runs, and then the size. That is trained with each seed and scored on the test
-split. With `--timed-on cpu --device cuda`, a GPU takes the steps that the CPU would have time for. Nothing in the log is
-run again, so the two may be in different machines.
+split chooses each size's rate, in shorter runs, and then the size. That is trained with each seed and scored on the
+test split. With `--timed-on cpu --device cuda`, a GPU takes the steps that the CPU would have time for. Nothing in the
+log is run again, so the two may be in different machines.
 """
 
 import argparse

@@ -102,7 +102,8 @@ class Backbone(Pyramid):
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         if global_pool is not None:
             self.global_pool = timm.layers.SelectAdaptivePool2d(pool_type=global_pool, flatten=bool(global_pool))
-        self.num_classes, like = num_classes, {"device": self.ramps.device, "dtype": self.ramps.dtype}
+        self.num_classes = num_classes
+        like: Any = {"device": self.ramps.device, "dtype": self.ramps.dtype}
         width = self.num_features * self.global_pool.feat_mult()
         self.head = nn.Linear(width, num_classes, **like) if num_classes else nn.Identity()
 

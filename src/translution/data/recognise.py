@@ -37,7 +37,10 @@ KINDS: tuple[type[Kind], ...] = (
 _FOR_ALL = ("task", "val_fraction", "split_seed", "skip_bad")
 _FILES_COUNTED = 2000
 _MAX_WRAPPERS = 8
-_EXPECTED = "class folders of images, images beside masks, IDX or .npz files, text files, a table with labels, XYZ files, or token files"
+_EXPECTED = (
+    "class folders of images, images beside masks, IDX or .npz files, text files, a table with labels, XYZ files, or "
+    "token files"
+)
 _NOT_READ = {
     "is an archive; unpack it first": (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"),
     "is a spreadsheet; save it as CSV": (".xlsx", ".xls", ".ods"),

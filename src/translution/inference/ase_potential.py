@@ -1,6 +1,6 @@
 """A model and its preprocessing as an ASE calculator. Importing this needs ASE."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from ase.calculators.calculator import Calculator, all_changes
@@ -14,7 +14,7 @@ _NAME = "the structure"
 
 
 class Potential(Calculator):
-    implemented_properties: ClassVar = ["energy", "free_energy", "forces", "stress"]
+    implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
 
     def __init__(self, model: Any, kind: Any) -> None:
         super().__init__()

@@ -20,10 +20,11 @@ class Source(NamedTuple):
         return Source(states, mask, values, {layer: x[rows] for layer, x in (self.projected or {}).items()})
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float | None = None) -> Tensor:
-        """(rows, tokens, width) for such queries. The rows of one sentence are its queries' tokens, so share its keys."""
-        parts = (x.reshape(len(k), -1, heads, x.shape[-1] // heads).transpose(1, 2) for x in (q, k, v))
+        """(rows, tokens, width) for such queries. A sentence's rows count as more tokens, and share its keys."""
+        heads_of = [x.reshape(len(k), -1, heads, x.shape[-1] // heads).transpose(1, 2) for x in (q, k, v)]
         mask = None if self.mask is None else self.mask[:, None, None]
-        return F.scaled_dot_product_attention(*parts, mask, scale=scale).transpose(1, 2).reshape(q.shape)
+        out = F.scaled_dot_product_attention(heads_of[0], heads_of[1], heads_of[2], mask, scale=scale)
+        return out.transpose(1, 2).reshape(q.shape)
 
 
 class CrossAttention(nn.Module):

@@ -29,7 +29,7 @@ def resize(
     context: int | None = None,
     mode: str | None = None,
 ) -> Any:
-    """Returns a copy of a ViT or pyramid built for another `image_size`, or of a text model for another `context`, to fine-tune.
+    """Returns a copy of a ViT or pyramid built for another `image_size`, or of a text model for another `context`.
 
     `mode="interpolate"`, the default for images, stretches unshared tables and learned positions over the new grid:
     the same scene at another resolution. `mode="extend"`, the default for text, keeps every offset's and position's

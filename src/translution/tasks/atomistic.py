@@ -1,7 +1,7 @@
 """A property of atoms, less its per-element references, and for an energy its stress and forces.
 
-A row of outputs or targets has the values, then any six numbers of stress, then any three numbers an atom. In the targets
-NaN pads those, and infinity stands for what a frame does not say.
+A row of outputs or targets has the values, then any six numbers of stress, then any three numbers an atom. In the
+targets NaN pads those, and infinity stands for what a frame does not say.
 """
 
 from dataclasses import dataclass
@@ -36,7 +36,8 @@ class Atomistic(Regression):
         fitted = [
             f"{name!r} (a fit on the elements errs by {e:.4g})" for name, e in zip(self.outputs, errors, strict=True)
         ]
-        return f"regression of {some(fitted, 10)}{', and forces' * self.with_forces}{', and stress' * bool(self.stress_std)}"
+        learned = ", and forces" * self.with_forces + ", and stress" * bool(self.stress_std)
+        return f"regression of {some(fitted, 10)}{learned}"
 
     def parts(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The values, the forces as (examples, atoms, 3), and the stress."""
@@ -52,7 +53,7 @@ class Atomistic(Regression):
         return loss + self.weights[2] * _length(stress).sum() if self.stress_std else loss
 
     def observe(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The values; then for the forces and the stress, the count, the errors, their squares and the targets' size."""
+        """The values; then for the forces and the stress, the count, errors, squares and targets' size."""
         sums = []
         for errors, wanted in zip(self.parts(_errors(outputs, targets))[1:], self.parts(targets)[1:], strict=True):
             terms = wanted.isfinite(), errors.abs(), errors.square(), wanted.nan_to_num(0, 0).abs()

@@ -26,16 +26,16 @@ class Architecture:
     """The model. What is left unset follows the data and the model's size."""
 
     model: str | None = None
-    """lm-, pyramid-, vit-, gpt-, encoder- or points-, then a size from a upward; or a rival paper's, such as gmlp-ti.
-    All but the first two come with the paper's mixer and recipe. Unset: the best for the data, at the size that suits
-    the time; a ViT if a flag is given that only a ViT has."""
+    """lm-, pyramid-, seq2seq-, convs2s- or points-, then a size from a upward. vit-, gpt-, encoder-, and a rival
+    paper's such as gmlp-ti, come with the paper's mixer and recipe. Unset: the best for the data, at the size that
+    suits the time; a ViT if a flag is given that only a ViT has."""
     mixer: str | None = None
     """Such as depthwise, attention:position=rope, alpha:sharing=log,radius=4 or alpha*2+attention*4. Unset: near and
     depthwise for text, conv for images, translution for points, else depthwise; with --model, that model's own."""
     dim: int | None = None
     """Width of a token. In a pyramid, of the last stage."""
     depth: int | None = None
-    """Number of blocks. In a pyramid, of the last two stages."""
+    """Number of blocks. In a pyramid, of the last two stages. In a translator, of both sides together."""
     heads: int | None = None
     """Number of heads."""
     head_dim: int | None = None
@@ -50,8 +50,8 @@ class Architecture:
     stride: int | None = None
     """For a pyramid: pixels between the places of its first map. Unset: 1, 2 or 4, by the images' size."""
     views: int | None = None
-    """For a pyramid: 2 also learns each image's mirror image, through a head of its own, so no label changes. It answers
-    with the mean of both views, in twice the time. Unset: 2."""
+    """For a pyramid: 2 also learns each image's mirror image, through a head of its own, so no label changes. It
+    answers with the mean of both views, in twice the time. Unset: 2."""
     positions: str | None = None
     """Learned absolute positions: auto (the default: if a mixer asks for them), learned or none."""
     norm: str | None = None
@@ -62,7 +62,7 @@ class Architecture:
     """For text: rows of the hashed table that embeds the last two and three tokens; 0 for none."""
     pool: str | None = None
     """What a classifier reads. ViT: auto (the default), class or mean. Pyramid: both (the default), mean or max.
-    Encoder: mean (the default) or first. Points: sum or mean; the default is sum for a property that grows with the atoms."""
+    Encoder: mean (the default) or first. Points: sum or mean; unset, by the target's name and a fit."""
     dropout: float | None = None
     """Dropout in the mixers and MLPs. Unset: by how often the run sees its data; with the paper's models, 0."""
     init: str | None = None
@@ -116,8 +116,8 @@ class Recipe:
     """Decides the first weights, the batches, augmentation and dropout."""
     metric: str | None = None
     """The validation metric that chooses the weights that the run answers with, by its name in `evaluate --json`.
-    Under `compare` it also chooses learning rates, and ranks. Unset: accuracy, micro_f1, rmse, force_mae or
-    perplexity, by the task."""
+    Under `compare` it also chooses learning rates, and ranks. Unset: accuracy, micro_f1, rmse, miou, force_mae
+    or perplexity, by the task."""
     patience: int | None = None
     """Stop after this many validations in a row that do not improve --metric. Unset: never."""
 

@@ -1,4 +1,4 @@
-"""The references, scales, weights and core that training frames call for. Each function returns its `Atoms`, with more."""
+"""The references, scales, weights and core that training frames call for. Each step returns a fuller `Atoms`."""
 
 import re
 from collections.abc import Mapping
@@ -69,8 +69,8 @@ def with_derivatives(kind: Any, splits: Mapping[str, Any], reading: Reading, ear
         named = re.search("gpa|kbar", kind.stress)
         if not reading.get("stress_unit") and (named or np.median(sizes) > max(1, 20 * stress_std)):
             raise ValueError(
-                f"{kind.stress} in {train.name} is usually about {np.median(sizes):.3g}, which may not be an energy over a "
-                "volume; say which unit it has with --stress-unit ase, GPa or kbar"
+                f"{kind.stress} in {train.name} is usually about {np.median(sizes):.3g}, which may not be an "
+                "energy over a volume; say which unit it has with --stress-unit ase, GPa or kbar"
             )
     usual = task.weights if earlier else WEIGHTS.values() if kind.second_order else (1.0, 1.0, 1.0)
     weights = [

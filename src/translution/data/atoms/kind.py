@@ -160,9 +160,7 @@ class Atoms(PointKind):
             slopes = torch.autograd.grad(total, inputs, create_graph=learning, materialize_grads=True)
         if not with_stress:
             return energies, -slopes[0], None
-        virials = sum(
-            x.detach().mT @ slope for x, slope in zip(inputs, slopes, strict=True)
-        )  # the derivative by a strain
+        virials = positions.detach().mT @ slopes[0] + points.cell.detach().mT @ slopes[1]  # the derivative by a strain
         volumes = points.volume.where(points.volume > 0, torch.inf)[:, None]
         return energies, -slopes[0], (virials + virials.mT).flatten(1)[:, VOIGT] / (2 * volumes)
 

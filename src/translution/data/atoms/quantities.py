@@ -49,7 +49,7 @@ class Held:
 
     def energy(self, key: str) -> Any:
         """The value of a label's key or, for an energy, of another plain name for it."""
-        return self.values.get(_found("energy", key, self.values if key.lower() in self.values else self.numbers))
+        return self.values.get(_found("energy", key, self.values if key.lower() in self.values else self.numbers) or "")
 
     def forces(self, name: str | None) -> np.ndarray | None:
         key = _found("forces", name, self.columns)

@@ -1,7 +1,7 @@
 """Total charge and spin, as inputs of a model.
 
-A run lists the states that it met, such as "charge=1". The first of each quantity is the usual one, and each other is an
-input of 0 or 1. "charge=any" stands for a quantity of many values, which is itself the input.
+A run lists the states that it met, such as "charge=1". The first of each quantity is the usual one, and each other is
+an input of 0 or 1. "charge=any" stands for a quantity of many values, which is itself the input.
 """
 
 from collections.abc import Mapping, Sequence

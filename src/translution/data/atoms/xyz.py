@@ -54,7 +54,8 @@ class XyzSource(Source):
         if not self.known.all():
             first = f"frame {places[int(self.known.argmin())][1]} of {files[places[int(self.known.argmin())][0]]}"
             reading.notes.append(
-                f"{(~self.known).sum():,} frames have no {wanted.labels[0]}, such as {first}: only their forces or stress count."
+                f"{(~self.known).sum():,} frames have no {wanted.labels[0]}, such as {first}: only their forces or "
+                "stress count."
             )
         self.elements = np.array(sorted({number for counts in held for number, _ in counts}))
         self.counts = np.array([[dict(counts).get(z, 0) for z in self.elements.tolist()] for counts in held], np.int32)

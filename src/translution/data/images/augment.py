@@ -74,7 +74,8 @@ def shifted(inputs: Tensor, places: np.ndarray, share: float) -> Tensor:
     for axis, side in enumerate(size, 2):
         padded = padded.unfold(axis, side, 1)
     corners = torch.from_numpy((places * (2 * np.array(reaches) + 1)).astype(np.int64))
-    return padded[(torch.arange(len(inputs)), slice(None), *corners.T)]
+    index: Any = torch.arange(len(inputs)), slice(None), *corners.T
+    return padded[index]
 
 
 def survives_shifts(inputs: Tensor, classes: Tensor, share: float) -> bool:

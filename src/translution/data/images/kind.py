@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 from translution.data.arrays.idx import IDX
 from translution.data.arrays.npz import NPZ, is_array
 from translution.data.arrays.source import ArraySource, as_array
-from translution.data.files import Reading, ending
+from translution.data.files import Reader, Reading, ending
 from translution.data.images import fitting
 from translution.data.images.augment import augmented, check_augment, mixed, shifted, survives_shifts
 from translution.data.images.files import PictureFiles
@@ -43,7 +43,8 @@ class Images(Labelled):
 
     name = holds = noun = "images"
     family, other_families, best, batch_size = "vit", ("pyramid",), "pyramid", 64
-    readers, flags = (FOLDERS, TABLES, NPZ, IDX), ("image_size", "channels", "canvas", "center_crop")
+    readers: ClassVar[tuple[Reader, ...]] = FOLDERS, TABLES, NPZ, IDX
+    flags: ClassVar[tuple[str, ...]] = "image_size", "channels", "canvas", "center_crop"
 
     image_size: Size  # the model's input
     object_size: Size  # what an image is resized to: smaller than `image_size` only on a canvas
@@ -262,7 +263,8 @@ class Images(Labelled):
 @lru_cache(maxsize=2)
 def _survives_shifts(train: Any, share: float) -> bool:
     count = min(512, max(32, 2**23 // (math.prod(train.kind.image_size) * train.kind.channels)))
-    return survives_shifts(*train.examples(np.searchsorted(train.members, train.sample(count))), share)
+    inputs, classes = train.examples(np.searchsorted(train.members, train.sample(count)))
+    return survives_shifts(inputs, classes, share)
 
 
 @lru_cache(maxsize=4)

@@ -92,8 +92,8 @@ class Legend:
         )
         if not 2 <= len(values) <= MAX_CLASSES:
             raise ValueError(
-                f"the masks, such as {next(iter(masks))}, have {len(values):,} class(es), {some([*map(blank.name, values)])}; "
-                f"expected 2 to {MAX_CLASSES:,}"
+                f"the masks, such as {next(iter(masks))}, have {len(values):,} class(es), "
+                f"{some([*map(blank.name, values)])}; expected 2 to {MAX_CLASSES:,}"
             )
         colours = [palette[value] for value in (*values, UNLABELLED) if value in palette and blank.form == "palette"]
         return cls(blank.form, tuple(values), tuple(colours), listed is not None)

@@ -128,7 +128,8 @@ class MaskedImages(Images):
 
     def training_batch(self, split: Any, sampler: Sampler, step: int, rows: range, augment: Augment) -> Batch:
         randoms = [sampler.for_example(step, row) for row in rows]
-        return moved_with_masks(*split.examples(sampler.indices(step, rows)), randoms, augment)
+        inputs, masks = split.examples(sampler.indices(step, rows))
+        return moved_with_masks(inputs, masks, randoms, augment)
 
     def given(self, name: str, raw: np.ndarray) -> Any:
         return Sized(self.prepare(name, raw), raw.shape[:-1])

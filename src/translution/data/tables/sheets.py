@@ -66,7 +66,7 @@ def read_unlabelled(path: Path, reading: Reading, *, pictures: bool) -> list[tup
 
 
 def read_columns(path: Path, reading: Reading, wanted: Sequence[str]) -> list[tuple[list[str], str | None]]:
-    """Each row's cells in the columns of these names or numbers, as they stand; and its split, if a column names one."""
+    """Each row's cells in the columns of these names or numbers, as they stand; and any split that a column names."""
     options = replace(reading.options, text_column=wanted[0], label_column=",".join(wanted[1:]) or None)
     with _memory_for(path):
         _, names, body, _ = _header_and_body(path, replace(reading, options=options), Schema(), len(wanted) > 1)

@@ -187,7 +187,7 @@ class Translations(TokenKind, Labelled):
         """Each line of a text file, the empty ones too; or each row of a table."""
         if not file.exists():
             raise FileNotFoundError(
-                f"{file} does not exist; to translate a text itself, put --text before it, or in Python put it in a list"
+                f"{file} does not exist; to translate a text itself, put --text before it, or in Python use a list"
             )
         if is_table(file.name, any_json=True):
             rows = read_columns(file, reading, [reading.options.text_column or self.source])

@@ -51,10 +51,8 @@ class Pyramid(Model):
         config, width = self.config, self.config.widths[stage]
         if spec.name == "conv":
             return ConvBlock(width, width, len(config.image_size))
-        heads, host = (
-            max(1, config.heads * width // config.dim),
-            {"head_dim": config.head_dim, "dropout": config.dropout},
-        )
+        heads = max(1, config.heads * width // config.dim)
+        host: Any = {"head_dim": config.head_dim, "dropout": config.dropout}
         mixer = build_mixer(spec, width, heads, config.grids[stage], index=len(self.mixers), backend=backend, **host)
         check_initialisable(mixer)
         mlp_dim = max(1, config.mlp_dim * width // config.dim)

@@ -44,7 +44,12 @@ class Seq2Seq(TextModel):
         config = self.config
         norm = make_norm(layout, config.dim, self.lean)
         cross = CrossAttention(config.dim, config.heads, config.head_dim, norm, config.dropout)
-        options = {"mlp_dim": config.mlp_dim, "dropout": config.dropout, "hidden_dropout": False, "lean": self.lean}
+        options: Any = {
+            "mlp_dim": config.mlp_dim,
+            "dropout": config.dropout,
+            "hidden_dropout": False,
+            "lean": self.lean,
+        }
         return Block(mixer, config.dim, layout=layout, cross=cross if mixer.geometry.causal else None, **options)
 
     def reset_parameters(self) -> None:
@@ -134,7 +139,7 @@ class Seq2Seq(TextModel):
 
 
 class ConvSeq2Seq(Seq2Seq):
-    """ConvS2S (Gehring et al., arXiv 1705.03122): gated convolutions, learned positions, and attention in each layer."""
+    """ConvS2S (Gehring et al., arXiv 1705.03122): gated convolutions, with attention in each decoder layer."""
 
     def __init__(self, config: Seq2SeqConfig, *, backend: str = "auto") -> None:
         super().__init__(replace(config, positions="learned"), backend=backend)

@@ -25,8 +25,8 @@ def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
     if model.lean and getattr(model.config, "classes", None):
         return _lean_groups(model, recipe, CLASSIFIER_RATES)
     if model.config.family == "pyramid":
-        matrices, *others = _lean_groups(model, recipe, PYRAMID_RATES)
-        return [matrices | {"momentum": PYRAMID_MOMENTUM}, *others]
+        matrices, *rest = _lean_groups(model, recipe, PYRAMID_RATES)
+        return [matrices | {"momentum": PYRAMID_MOMENTUM}, *rest]
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
     return [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
