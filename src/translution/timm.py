@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from translution.extras import require
+from translution.layers.conv import Filters
 from translution.models.create import create_model
 from translution.models.families.pyramid import Pyramid
 from translution.models.names import MODELS
@@ -26,6 +27,7 @@ _CONFIG = {
 }
 
 default_cfgs = timm.models.generate_default_cfgs({f"{name}.untrained": _CONFIG for name in _NAMES})
+timm.layers.register_notrace_module(Filters)  # so that a traced model runs the same kernels
 
 
 class Backbone(Pyramid):
@@ -112,6 +114,10 @@ class Backbone(Pyramid):
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.grad_checkpointing = enable
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript gets PyTorch's own operators."""
+        return torch.fx.symbolic_trace(self)
 
     def _call(self, block: nn.Module, x: Tensor) -> Tensor:
         return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) if self.grad_checkpointing else block(x)

@@ -133,6 +133,7 @@ def test_the_short_way_through_a_small_jpeg_gives_pillows_pixels_and_key(tmp_pat
     assert np.array_equal(pixels, np.atleast_3d(Image.open(io.BytesIO(path.read_bytes()))))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_timm_gives_its_features_and_its_head():
     timm = pytest.importorskip("timm")
     pytest.importorskip("translution.timm")
@@ -140,6 +141,7 @@ def test_timm_gives_its_features_and_its_head():
     model = timm.create_model(name, in_chans=1, num_classes=7)
     assert_close(model.eval().forward_head(model.forward_features(x)), model(x))
     assert model(x).shape == (2, 7) and model.get_classifier().out_features == 7
+    assert_close(torch.jit.script(model)(x), model(x), rtol=1e-4, atol=1e-4)
     model.reset_classifier(0, "")
     assert model(x).shape == (2, model.num_features, 2, 3)
     for indices in ((0, 1, 2, 3), (0, 2)):

@@ -16,8 +16,8 @@ def ase_calculator(
 ) -> Any:
     """A calculator of energy, forces and stress from a run that learned one number from XYZ files.
 
-    Its results are in the units of those files, which ASE takes for eV and Å. It reads the total charge and
-    spin from `atoms.info`, keeps its neighbours between steps, and can be pickled. `dtype=torch.float32` is faster.
+    Its results are in the units of those files, which ASE takes for eV and Å. It reads the total charge and spin from
+    `atoms.info`, keeps its neighbours between steps, and can be pickled. `dtype=torch.float32` is faster.
 
     Raises:
         ValueError: for any other run; and in a calculation, for an element, a charge or a spin that the training data lacked.
