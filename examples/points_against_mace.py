@@ -50,32 +50,21 @@ def pace(calculator: Any, element: str) -> float:
 
 
 def train_mace(args: argparse.Namespace, size: str, lr: float, epochs: int) -> tuple[Path, float, float]:
-    """Its model, the seconds of an epoch, and its best validation error of the forces."""
+    """Its model, the seconds of an epoch after the first, and its best validation error of the forces."""
     folder = args.out / f"mace-{size}-{lr}-{epochs}"
     stress = "stress" in ase.io.read(args.train, 0).calc.results
     flags = {"name": "mace", "work_dir": folder, "train_file": args.out / "train.xyz", "valid_fraction": 0.1}
     flags |= {"E0s": "average", "hidden_irreps": size, "r_max": 5, "lr": lr, "batch_size": args.batch_size}
     flags |= {"max_num_epochs": epochs, "scheduler": "ExponentialLR", "lr_scheduler_gamma": 0.1 ** (1 / epochs)}
-    flags |= {"eval_interval": max(1, epochs // 4), "default_dtype": "float32", "device": "cpu", "ema_decay": 0.99}
+    flags |= {"default_dtype": "float32", "device": "cpu", "ema_decay": 0.99, "plot": False, "log_level": "ERROR"}
     flags |= {"loss": "stress", "energy_weight": 10, "stress_weight": 100} if stress else {}
     words = [f"--{name}={value}" for name, value in flags.items()]
     if not (folder / "mace.model").exists():
-        command = [
-            args.mace,
-            "-m",
-            "mace.cli.run_train",
-            *words,
-            "--ema",
-            "--amsgrad",
-            "--plot=False",
-            "--log_level=ERROR",
-        ]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    log = next(folder.glob("logs/*[0-9].log")).read_text()
-    ends = [re.findall(rf"(?m)^(\S+ \S+) INFO: {mark}", log)[-1] for mark in ("Initial", "Training complete")]
-    start, stop = map(datetime.fromisoformat, ends)
-    error = min(map(float, re.findall(r"Epoch \d+:.*RMSE_F= *([\d.]+)", log)))
-    return folder / "mace.model", (stop - start).total_seconds() / epochs, error
+        subprocess.run([args.mace, "-W", "ignore", "-m", "mace.cli.run_train", *words, "--ema"], check=True)
+    log = next(folder.glob("logs/*_debug.log")).read_text()
+    ends, errors = zip(*re.findall(r"(?m)^(\S+ \S+) INFO: Epoch \d+:.*RMSE_F= *([\d.]+)", log), strict=True)
+    seconds = (datetime.fromisoformat(ends[-1]) - datetime.fromisoformat(ends[0])).total_seconds()
+    return folder / "mace.model", seconds / (epochs - 1), min(map(float, errors))
 
 
 def main() -> None:
@@ -114,7 +103,7 @@ def main() -> None:
         ase.io.write(args.out / "train.xyz", frames, write_results=False)
         runs = []
         for size, lr in itertools.product(args.sizes, args.rates):
-            epochs = max(1, round(args.seconds / train_mace(args, size, args.rates[0], 1)[1]))
+            epochs = max(2, round(args.seconds / train_mace(args, size, args.rates[0], 2)[1]))
             model, seconds, error = train_mace(args, size, lr, epochs)
             print(
                 f"MACE, {size} at {lr}: {epochs} epochs in {epochs * seconds:.0f} s, validation RMSE {error}",

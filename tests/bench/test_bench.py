@@ -110,13 +110,16 @@ def test_scaling_draws_every_mixer_until_it_is_too_large(tmp_path, monkeypatch, 
 
 def test_steps_count_the_useful_products(monkeypatch, tmp_path):
     shape = {"mixer": "depthwise", "dim": 8, "depth": 2, "heads": 2, "batch_size": 3}
-    monkeypatch.setattr(step, "CASES", [{"model": "gpt-a", "context": 5, **shape}, {"model": "vit-a", **shape}])
+    pyramid = {"model": "pyramid-a", "dim": 64, "depth": 1, "stride": 8, "views": 1, "batch_size": 3}
+    cases = [{"model": "gpt-a", "context": 5, **shape}, {"model": "vit-a", **shape}, pyramid]
+    monkeypatch.setattr(step, "CASES", cases)
     monkeypatch.setattr(step, "VOCAB", 300)
     monkeypatch.setattr(measure, "onednn_step", lambda: measure.matmul_step(CPU, torch.float32))
     assert main(["bench", "--suite", "step", "--seconds", "0", "--out", str(tmp_path / "figures.json")]) == 0
-    text, images = json.loads((tmp_path / "figures.json").read_text())["suites"]["step"]
+    text, images, staged = json.loads((tmp_path / "figures.json").read_text())["suites"]["step"]
     weights, pairs = 2 * 13 * 8**2 + 8 * 300, 5 * 6 // 2
     assert text["useful_flops"] == 3 * (6 * 5 * weights + 2 * 12 * 8 * pairs)
+    assert staged["useful_flops"] == 3 * (4 * 4**2 * 32 * 15**2 * 3 + 6 * 2**2 * 64 * 9 * (32 + 64) + 6 * 64 * 10)
     assert text["tokens_per_second"] == pytest.approx(15 / text["seconds"])
     assert images["images_per_second"] == pytest.approx(3 / images["seconds"]) and images["precision"] == "float32"
 

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from translution.bench import measure
 from translution.extras import require
+from translution.layers.conv import Filters
 from translution.layers.core.softmax import SoftmaxMixer
 from translution.models.build import build_empty
+from translution.models.families.stages import Stem
 from translution.ops.fused.products import has_bfloat16
 from translution.training.planning.pace import Rehearsal
 from translution.training.presets import from_keywords
@@ -26,6 +28,7 @@ CASES: list[dict[str, Any]] = [
     _TEXT | {"dim": 256, "context": 256},
     {"model": "lm-a", "context": 128, "batch_size": 16},
     {"model": "vit-a", "mixer": "depthwise", "dim": 96, "depth": 4, "batch_size": 64},
+    {"model": "pyramid-a", "batch_size": 128},
 ]
 GPU_CASES = [_TEXT | {"dim": 768, "depth": 12, "heads": 12, "context": 1024}]
 VOCAB = 4096
@@ -63,16 +66,17 @@ def run_steps(*, backend: str, device: torch.device, precision: str, seconds: fl
 
 
 def useful_flops(setup: RunSetup) -> float:
-    """Those of the Linears and of attention's allowed pairs, forward and backward, in one step.
+    """Those of the Linears, the convolutions and attention's allowed pairs, forward and backward, in one step.
 
-    Nothing is counted for the optimiser, the window sums, or what a kernel computes twice.
+    A convolution counts as its direct sum. Nothing is counted for the optimiser, the window sums, or what a kernel
+    computes twice.
     """
     model, total = build_empty(setup.config).to_empty(device="cpu").init_weights(), 0.0
 
     def count(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         nonlocal total
-        if isinstance(module, nn.Linear):
-            total += 2 * (2 + inputs[0].requires_grad) * output.numel() * module.in_features
+        if isinstance(module, nn.Linear | Filters | Stem):
+            total += 2 * (2 + inputs[0].requires_grad) * output.numel() * module.weight[0].numel()
         elif isinstance(module, SoftmaxMixer):
             queries, keys = output.shape[1], inputs[0].shape[1]
             total += 12 * module.inner * queries * ((keys + 1) / 2 if module.geometry.causal else keys)

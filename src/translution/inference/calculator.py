@@ -20,7 +20,7 @@ def ase_calculator(
     `atoms.info`, keeps its neighbours between steps, and can be pickled. `dtype=torch.float32` is faster.
 
     Raises:
-        ValueError: for any other run; and in a calculation, for an element, a charge or a spin that the training data lacked.
+        ValueError: for any other run; and in a calculation, for an element, charge or spin that training lacked.
 
     Example:
         atoms = ase.io.read("molecule.xyz")  # needs a trained run

@@ -25,6 +25,10 @@ class Filters(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return convolve(x, self.weight, self.rank)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript gets PyTorch's own convolution."""
+        return torch.fx.symbolic_trace(self)
+
 
 class Conv(TokenMixer):
     """A full matrix for each offset of up to one place on each axis. It has no heads."""
