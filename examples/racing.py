@@ -97,16 +97,16 @@ class Race:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             return self.add(trial, **{name: round(value, 4) for name, value in learner.scores().items()})
 
+    def short_score(self, trial: Trial) -> float:
+        return self.result(trial._replace(steps=round(SEARCH * trial.steps)))["val"]
+
     def run(self, models: Sequence[Trial], args: argparse.Namespace, best: Callable[..., Any]) -> None:
         """`best` is `min` or `max`."""
         with memory_kept(), torch._dynamo.config.patch(recompile_limit=64):
             full = [model._replace(steps=round(args.seconds / pace)) for model, pace in self.paces(models).items()]
             for entry in dict.fromkeys(model.entry for model in models):
                 sizes = [[trial._replace(lr=lr) for lr in args.rates] for trial in full if trial.entry == entry]
-                tuned = [
-                    best(own, key=lambda trial: self.result(trial._replace(steps=round(SEARCH * trial.steps)))["val"])
-                    for own in sizes
-                ]
+                tuned = [best(own, key=self.short_score) if len(own) > 1 else own[0] for own in sizes]
                 chosen = best(tuned, key=lambda trial: self.result(trial)["val"])
                 tests = [self.result(chosen._replace(seed=seed))["test"] for seed in range(args.seeds)]
                 about = f"{entry}, {chosen.dim} × {chosen.depth}, {chosen.steps} steps at {chosen.lr}"

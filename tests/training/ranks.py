@@ -25,6 +25,8 @@ IMAGES = tiny.NOISY | {"dropout": 0.0, "batch_size": 7, "mixer": "translution+al
 MUON = IMAGES | {"optimizer": "muon", "mixer": "translution+depthwise", "checkpoint_every": 2}
 TEXT = tiny.TEXT | {"batch_size": 5, "accumulate": 2, "activation_checkpointing": True}
 LM = TEXT | {"model": "lm-a", "mixer": None, "depth": 2, "lr": 5e-4}
+PAIRS = LM | {"model": "seq2seq-a", "context": None, "source": "en", "target": "fr", "dropout": 0.0}
+PYRAMID = {"dim": 16, "heads": 2, "batch_size": 7, "steps": 12, "quiet": True, "device": "cpu"}
 
 
 def gradients(world, execution):
@@ -56,6 +58,9 @@ def work(rank, parallel, root):
     found["one"] = loop.train(one, root / "one", **IMAGES, parallel=parallel)
     found["text"] = loop.train(text, root / "text", **TEXT, parallel=parallel)
     found["lm"] = loop.train(text, root / "lm", **LM, parallel=parallel)
+    found["pairs"] = loop.train(root / "pairs.tsv", root / "pairs", **PAIRS, parallel=parallel)
+    found["pyramid"] = loop.train(five, root / "pyramid", **PYRAMID, parallel=parallel)
+    found["masks"] = loop.train(root / "scenes", root / "masks", **PYRAMID, parallel=parallel)
     found["muon"] = loop.train(five, root / "muon", **MUON, parallel=parallel)
     found["tuned"] = loop.train(five, root / "tuned", **IMAGES, init=root / "five", image_size=12, parallel=parallel)
     found["evaluate"] = [evaluate(root / "five", data, batch_size=2, device="cpu") for data in (five, one)]

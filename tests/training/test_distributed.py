@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from images.test_segmentation import write as write_scenes
 from training import ranks, tiny
 from translution import load
 from translution.inference.evaluation import evaluate
@@ -32,6 +33,8 @@ def pair(request, tmp_path_factory):
     five = tiny.write_arrays(root / "five.npz", classes=2, val=5)
     tiny.write_arrays(root / "one.npz", classes=2, val=1)
     tiny.write_text(root / "corpus.txt")
+    (root / "pairs.tsv").write_text("en\tfr\n" + "".join(f"{n} {'cat ' * (n % 4)}\tchat {n}\n" for n in range(40)))
+    write_scenes(root / "scenes")
     begun = tiny.start(tiny.train_until_signal, five, root / "begun alone", 3, signal.SIGTERM, **ranks.IMAGES)
     assert tiny.finish(begun) == 128 + signal.SIGTERM
     with folder.locked(root / "locked"):
@@ -52,13 +55,14 @@ def test_each_process_holds_half_of_the_tables_under_fsdp(pair):
     assert shares == (pytest.approx([5 / 9, 4 / 9]) if pair.parallel == "fsdp" else [1, 1])
 
 
-@pytest.mark.parametrize("name", ["five", "one", "text", "lm", "muon", "tuned"])
+@pytest.mark.parametrize("name", ["five", "one", "text", "lm", "pairs", "muon", "tuned"])
 def test_runs_equal_one_processs_and_load_plain(name, pair, tmp_path):
     data, options = {
         "five": ("five.npz", ranks.IMAGES),
         "one": ("one.npz", ranks.IMAGES),
         "text": ("corpus.txt", ranks.TEXT),
         "lm": ("corpus.txt", ranks.LM),
+        "pairs": ("pairs.tsv", ranks.PAIRS),
         "muon": ("five.npz", ranks.MUON),
         "tuned": ("five.npz", ranks.IMAGES | {"init": pair.root / "five", "image_size": 12}),
     }[name]
@@ -69,6 +73,15 @@ def test_runs_equal_one_processs_and_load_plain(name, pair, tmp_path):
         torch.testing.assert_close(found, alone, rtol=0, atol=CLOSE)
     losses = [[record["loss"] for record in folder.read_log(run)] for run in (pair.root / name, tmp_path)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "data"), [("pyramid", "five.npz"), ("masks", "scenes")])
+def test_a_pyramid_is_scored_with_the_statistics_that_are_saved(name, data, pair):
+    """Each process normalises its own examples, so the run is not that of one process."""
+    assert pair.found[0][name] == pair.found[1][name]
+    scores = evaluate(pair.root / name, pair.root / data)
+    assert pair.found[0][name]["loss"] == pytest.approx(scores["loss"], rel=1e-3)
+    assert scores["loss"] < folder.read_log(pair.root / name)[0]["loss"]
 
 
 def test_evaluation_counts_five_examples_and_one_once_each(pair):

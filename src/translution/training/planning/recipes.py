@@ -28,6 +28,7 @@ def _encoder_by_length(values: Values, steps: int, epochs: float) -> Values:
 
 
 _MUON: Values = {"optimizer": "muon", "warmup": 0.02, "schedule": "linear", "decay": 0.6}
+_PYRAMID: Values = {**_MUON, "model": "pyramid-a", "views": 2, "decay": 0.9, "weight_decay": 0.5, "clip": 0.0}
 
 LM = Rule(
     {**_MUON, "model": "lm-a", "weight_decay": 0.0, "clip": 0.0},
@@ -76,12 +77,13 @@ VIT = Rule(
     fewest_steps=1000,
 )
 PYRAMID = Rule(
-    {**_MUON, "model": "pyramid-a", "views": 2, "decay": 0.9, "weight_decay": 0.5, "clip": 0.0, "smoothing": 0.2},
+    {**_PYRAMID, "smoothing": 0.2, "metric": "loss"},
     (
         _size(64, 2, 2, 32, 0.01),
         _size(64, 2, 2, 128, 0.01, 300, 2000),
         _size(128, 2, 4, 128, 0.01, 600, 2000),
-        _size(256, 4, 8, 256, 0.01, 3000, 10_000),
+        _size(192, 2, 6, 128, 0.01, 1800, 5000),
+        _size(256, 4, 8, 256, 0.01, 2200, 10_000),
         _size(384, 6, 12, 256, 0.007, 12_000, 30_000),
         _size(768, 12, 24, 512, 0.004, 40_000, 300_000),
     ),
@@ -91,11 +93,12 @@ PYRAMID = Rule(
     by_length=lambda values, steps, epochs: {"shift": 0.0625 if epochs < 4 else 0.125},
 )
 SEGMENTER = Rule(
-    {**_MUON, "model": "pyramid-a", "views": 2, "decay": 0.9, "weight_decay": 0.5, "clip": 0.0},
+    _PYRAMID,
     (
-        _size(64, 2, 2, 4, 0.005),
-        _size(128, 2, 4, 8, 0.005, 600),
-        _size(256, 4, 8, 8, 0.005, 3000),
+        _size(64, 2, 2, 4, 0.01),
+        _size(128, 2, 4, 8, 0.01, 400),
+        _size(256, 2, 8, 8, 0.01, 800),
+        _size(256, 4, 8, 8, 0.007, 3000),
         _size(384, 6, 12, 16, 0.004, 12_000, 2000),
     ),
     usual=1,
@@ -108,7 +111,8 @@ SEQ2SEQ = Rule(
     (
         _size(64, 2, 2, 32, 0.008),
         _size(96, 4, 3, 64, 0.006, 500, 3000),
-        _size(128, 4, 4, 128, 0.005, 1000, 10_000),
+        _size(128, 4, 4, 64, 0.005, 900, 10_000),
+        _size(128, 4, 4, 128, 0.005, 3000, 10_000),
         _size(192, 6, 6, 128, 0.004, 4000, 20_000),
         _size(256, 6, 4, 256, 0.003, 6000, 100_000),
         _size(512, 12, 8, 512, 0.002, 20_000, 1_000_000),
