@@ -16,6 +16,7 @@ import translution
 from translution.data.options import DataOptions
 from translution.data.pipeline import open_data
 from translution.ops.points import neighbours
+from translution.tasks.atomistic import Atomistic
 
 SMALL = {"dim": 16, "depth": 1, "heads": 2, "batch_size": 8, "lr": 0.01, "cutoff": 3.5, "quiet": True}
 
@@ -219,3 +220,11 @@ def test_the_kept_list_of_neighbours_changes_no_force(alloy, monkeypatch, period
         expected = translution.predict(alloy, [atoms])[0]["forces"] if step % 3 == 0 else atoms.get_forces()
         assert_close(torch.tensor(atoms.get_forces()), torch.tensor(np.array(expected)), rtol=0, atol=1e-4)
     assert 2 <= sum(cutoff > 3.5 for cutoff in searches) <= 6
+
+
+@pytest.mark.parametrize(("error", "slope"), [(0.001, 0.01), (0.1, 0.5**0.5), (100, 1)])
+def test_the_gradient_of_an_atoms_energy_fades_with_its_error(error, slope):
+    task = Atomistic(("energy",), (0.0,), (1.0,), with_forces=True, soft=0.1)
+    outputs = torch.tensor([[4.0 * error, *[0] * 12]], requires_grad=True)
+    task.loss(outputs, torch.zeros(1, 13)).backward()
+    assert 4 * outputs.grad[0, 0] == pytest.approx(slope, rel=1e-3)

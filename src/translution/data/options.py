@@ -122,11 +122,11 @@ class DataOptions(TableOptions):
     core: Literal["yes", "no"] | None = None
     """Whether atoms repel where they come closer than any in the data. It takes eV and Å. Default: yes for energies."""
     energy_weight: float | None = None
-    """In the loss, of the error in the energy per atom. Default: 4."""
+    """In the loss, of the error in the energy per atom. Default: 2."""
     force_weight: float | None = None
     """In the loss, of the length of the error in an atom's force. Default: 1."""
     stress_weight: float | None = None
-    """In the loss, of the error in the stress, times an atom's usual volume. 0 reads no stress. Default: 0.5."""
+    """In the loss, of the error in the stress, times an atom's usual volume. 0 reads no stress. Default: 0.15."""
     stress_unit: Literal["ase", "GPa", "kbar"] | None = None
     """ase is the files' energy over their volume. GPa is beside eV and Å, and so is kbar, which has VASP's opposite
     sign. Default: ase, unless the values are too large for that."""

@@ -22,6 +22,9 @@ class Atomistic(Regression):
     with_forces: bool
     stress_std: float = 0.0  # the stress that counts as 1, in the files' unit; or 0 for none
     weights: tuple[float, float, float] = (1.0, 1.0, 1.0)  # of the values, the forces and the stress
+    # Below this, in place of `_SOFT`, an atom's error of energy counts by its square. Every atom's energy moves with
+    # every weight, so the gradient of an absolute error stays a hundred times that of the forces, and drowns it.
+    soft: float = 0.0
 
     @property
     def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -47,9 +50,10 @@ class Atomistic(Regression):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Absolute errors, by which the field ranks models. With forces, every term is per atom."""
         (values, forces, stress), given = self.parts(_errors(outputs.float(), targets)), self.parts(targets)[1][:, :, 0]
-        each = self.weights[0] * _length(values[:, :, None]).mean(1)
-        each = each + self.weights[1] * (_length(forces) * given.isfinite()).sum(1)
-        loss = (each / (~given.isnan()).sum(1).clamp(min=1)).sum()
+        atoms = (~given.isnan()).sum(1).clamp(min=1)
+        soft = self.soft * atoms[:, None]
+        each = self.weights[0] * (values.hypot(soft.clamp(min=_SOFT)) - soft).mean(1)
+        loss = ((each + self.weights[1] * (_length(forces) * given.isfinite()).sum(1)) / atoms).sum()
         return loss + self.weights[2] * _length(stress).sum() if self.stress_std else loss
 
     def observe(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from translution.data.atoms.xyz import XyzSource
 from translution.data.files import Reading
 from translution.tasks.atomistic import Atomistic
 
-WEIGHTS = {"energy_weight": 4.0, "force_weight": 1.0, "stress_weight": 0.5}
+WEIGHTS = {"energy_weight": 2.0, "force_weight": 1.0, "stress_weight": 0.15}
+SOFT = 0.1  # see `Atomistic`
 _SAMPLED_ATOMS = 20_000  # for an earlier model's errors
 _CPU = torch.device("cpu")
 
@@ -76,7 +77,8 @@ def with_derivatives(kind: Any, splits: Mapping[str, Any], reading: Reading, ear
     weights = [
         own if (given := getattr(options, name)) is None else given for name, own in zip(WEIGHTS, usual, strict=True)
     ]
-    task = replace(task, with_forces=bool(kind.forces), stress_std=stress_std, weights=tuple(weights))
+    soft = task.soft if earlier else SOFT * bool(kind.forces)
+    task = replace(task, with_forces=bool(kind.forces), stress_std=stress_std, weights=tuple(weights), soft=soft)
     total = kind.of_energy and (kind.pool == "sum" or kind.per_atom)
     if options.core == "yes" and not total:
         raise ValueError(f"--core is for an energy, but the target is {some(kind.keys)}")

@@ -57,7 +57,8 @@ def refitted(known: np.ndarray, weights: np.ndarray, values: np.ndarray, learned
     references = np.vstack([known, _solved(new, values - learned - weights[:, : len(known)] @ known)])
     plain = values - weights @ references
     left = [own - weights @ _solved(weights, own) for own in (plain, plain - learned)]
-    if _size(left[0]) < 0.8 * _size(plain) and _size(left[1]) < 0.5 * _size(plain - learned):
+    unexplained = _size(plain - learned)
+    if _size(left[0]) < 0.8 * _size(plain) and _size(left[1]) < 0.5 * unexplained and unexplained > 0.5 * _size(plain):
         return references + _solved(weights, plain - learned)
     return references if new.size else None
 

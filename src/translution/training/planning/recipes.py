@@ -124,15 +124,16 @@ SEQ2SEQ = Rule(
     vocab=lambda size, seconds: _vocab(size // 256, 4096 if seconds < 3600 else 8192),
 )
 POINTS = Rule(  # with batches in points
-    {**_MUON, "model": "points-a", "decay": 0.8},
+    {**_MUON, "model": "points-a", "decay": 0.8, "weight_decay": 0.02},
     (
-        _size(32, 2, 2, 128, 6e-3),
-        _size(64, 3, 4, 128, 4e-3, 1000),
-        _size(64, 3, 4, 256, 4e-3, 15_000, 2000),
-        _size(128, 4, 8, 512, 2e-3, 30_000, 2000),
-        _size(256, 6, 16, 1024, 1e-3, 100_000, 50_000),
+        _size(32, 2, 2, 128, 0.01),
+        _size(64, 3, 4, 128, 0.008, 600),
+        _size(64, 3, 4, 256, 0.006, 8000, 2000),
+        _size(128, 4, 8, 512, 0.003, 30_000, 2000),
+        _size(256, 6, 16, 1024, 0.0015, 100_000, 50_000),
     ),
     usual=1,
     epochs=200,
     fewest_steps=1000,
+    by_length=lambda values, steps, epochs: {"metric": "loss"},  # it weighs energy and stress too; only for a new run
 )
