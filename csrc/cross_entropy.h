@@ -75,7 +75,7 @@ void run_cross_entropy(const CrossEntropyCall& call) {
     auto weight = [&](Index i) { return call.weights && call.targets[i] >= 0 ? call.weights[call.targets[i]] : 1; };
     auto logits = [&] { return static_cast<T*>(call.logits) + row * call.classes; };
     float* const odds = room.get() + part * stride;
-    for (Vec<float> weights; few && row + L <= last; row += L) {
+    for (Vec<float> weights{}; few && row + L <= last; row += L) {
       UNROLL for (int i = 0; i < L; ++i) weights[i] = weight(row + i);
       cross_entropies_of(logits(), call.classes, call.targets + row, weights, odds, call.losses + row);
     }
