@@ -1,7 +1,7 @@
 // Sums over pairs of points. One form, linear in each of five operands, gives them and all their derivatives:
 //
 //   sum over pairs p = (i, j), heads h, moments m, taps t and a head's channels c of
-//     weights[p, h] * harmonics[p, m] * basis[p, t] * rows[j, first[p] + steps[t], h, c] * moments[m, i, h, c]
+//     weights[p, h] * harmonics[p, m] * basis[p, t] * rows[j, first[p] + steps[t], h, c] * moments[i, m, h, c]
 //
 // A call gives its gradient by each operand that has somewhere to put it. An operand that none of those needs may be null.
 #pragma once
@@ -47,7 +47,7 @@ void point_heads(const PointCall c, Index part) {
   using V = typename Simd<T, kSize>::Vec;
   using U = typename Simd<T, kSize>::Unaligned;
   const Index taps = kTaps ? kTaps : c.taps, count = kMoments ? kMoments : c.moment_count;
-  const Index width = c.heads * c.head_dim, plane = c.queries * width;
+  const Index width = c.heads * c.head_dim;
   const bool values = c.weights_grad || c.harmonics_grad || c.moments_grad;
   const bool spreads = c.weights_grad || c.basis_grad || c.rows_grad;
   auto read = [](const void* data, Index at) LAMBDA -> V { return *(const U*)((const T*)data + at); };
@@ -58,7 +58,7 @@ void point_heads(const PointCall c, Index part) {
 
   for (Index p = 0; p < c.pairs; ++p) {
     const T *harmonics = (const T*)c.harmonics + p * count, *basis = (const T*)c.basis + p * taps;
-    const Index row = (c.key[p] * c.row_count + c.first[p]) * width, query = c.query[p] * width;
+    const Index row = (c.key[p] * c.row_count + c.first[p]) * width, query = c.query[p] * count * width;
     if (c.basis_grad) std::fill_n(by_tap, taps, V{});
     if (c.harmonics_grad) std::fill_n(by_moment, count, V{});
     for (Index h = c.heads * part / c.threads; h < c.heads * (part + 1) / c.threads; ++h) {
@@ -70,18 +70,18 @@ void point_heads(const PointCall c, Index part) {
           UNROLL for (Index t = 0; t < taps; ++t) value += basis[t] * read(c.rows, row + steps[t] + at);
         }
         if (spreads) {
-          UNROLL for (Index m = 0; m < count; ++m) spread += harmonics[m] * read(c.moments, m * plane + query + at);
+          UNROLL for (Index m = 0; m < count; ++m) spread += harmonics[m] * read(c.moments, query + m * width + at);
         }
         dot += value * spread;
         value *= weight, spread *= weight;
         if (c.harmonics_grad) {
-          UNROLL for (Index m = 0; m < count; ++m) by_moment[m] += value * read(c.moments, m * plane + query + at);
+          UNROLL for (Index m = 0; m < count; ++m) by_moment[m] += value * read(c.moments, query + m * width + at);
         }
         if (c.basis_grad) {
           UNROLL for (Index t = 0; t < taps; ++t) by_tap[t] += spread * read(c.rows, row + steps[t] + at);
         }
         if (c.moments_grad) {
-          UNROLL for (Index m = 0; m < count; ++m) add(c.moments_grad, m * plane + query + at, harmonics[m] * value);
+          UNROLL for (Index m = 0; m < count; ++m) add(c.moments_grad, query + m * width + at, harmonics[m] * value);
         }
         if (c.rows_grad) {
           UNROLL for (Index t = 0; t < taps; ++t) add(c.rows_grad, row + steps[t] + at, basis[t] * spread);
@@ -95,7 +95,7 @@ void point_heads(const PointCall c, Index part) {
   }
 }
 
-// Takes the widest vector that divides a head. Full vectors also get loops of fixed length for the default layer's calls.
+// Takes the widest vector that divides a head. Full vectors also get loops of fixed length for the usual layers' calls.
 template <class T, int kSize = kBytes>
 void run_points(const PointCall& c) {
   if constexpr (kSize > sizeof(T)) {
@@ -103,6 +103,8 @@ void run_points(const PointCall& c) {
   }
   auto* work = point_heads<T, kSize, 0, 0>;
   if constexpr (kSize == kBytes && sizeof(T) == 4) {
+    if (c.taps == 4 && c.moment_count == 25) work = point_heads<T, kSize, 4, 25>;
+    if (c.taps == 4 && c.moment_count == 16) work = point_heads<T, kSize, 4, 16>;
     if (c.taps == 4 && c.moment_count == 9) work = point_heads<T, kSize, 4, 9>;
     if (c.taps == 4 && c.moment_count == 1) work = point_heads<T, kSize, 4, 1>;
     if (c.taps == 1 && c.moment_count == 1) work = point_heads<T, kSize, 1, 1>;

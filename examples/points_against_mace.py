@@ -4,8 +4,8 @@
     python examples/points_against_mace.py train.xyz test.xyz --mace mace/bin/python --seconds 300
 
 Ours gets no flag but the time, which covers its whole command. MACE runs in float32 through its own trainer, for
-the epochs that fit the time by a first, short run; its start-up is not counted. Its validation error chooses its size
-and rate.
+the epochs that fit the time by a first, short run; its start-up is not counted. Their last quarter is its second stage,
+which weighs energy and stress more. Its validation error chooses its size and rate.
 """
 
 import argparse
@@ -50,21 +50,22 @@ def pace(calculator: Any, element: str) -> float:
 
 
 def train_mace(args: argparse.Namespace, size: str, lr: float, epochs: int) -> tuple[Path, float, float]:
-    """Its model, the seconds of an epoch after the first, and its best validation error of the forces."""
+    """Its model, the seconds of an epoch after the first, and its last validation error of the forces."""
     folder = args.out / f"mace-{size}-{lr}-{epochs}"
     stress = "stress" in ase.io.read(args.train, 0).calc.results
     flags = {"name": "mace", "work_dir": folder, "train_file": args.out / "train.xyz", "valid_fraction": 0.1}
     flags |= {"E0s": "average", "hidden_irreps": size, "r_max": 5, "lr": lr, "batch_size": args.batch_size}
     flags |= {"max_num_epochs": epochs, "scheduler": "ExponentialLR", "lr_scheduler_gamma": 0.1 ** (1 / epochs)}
     flags |= {"default_dtype": "float32", "device": "cpu", "ema_decay": 0.99, "plot": False, "log_level": "ERROR"}
-    flags |= {"loss": "stress", "energy_weight": 10, "stress_weight": 100} if stress else {}
+    flags |= {"start_swa": epochs - max(1, epochs // 4), "energy_weight": 100}  # the forces' weight is 100 too
+    flags |= {"loss": "stress", "stress_weight": 1000, "swa_stress_weight": 10_000} if stress else {}
     words = [f"--{name}={value}" for name, value in flags.items()]
-    if not (folder / "mace.model").exists():
-        subprocess.run([args.mace, "-W", "ignore", "-m", "mace.cli.run_train", *words, "--ema"], check=True)
+    if not (model := folder / "mace_stagetwo.model").exists():
+        subprocess.run([args.mace, "-W", "ignore", "-m", "mace.cli.run_train", *words, "--ema", "--swa"], check=True)
     log = next(folder.glob("logs/*_debug.log")).read_text()
     ends, errors = zip(*re.findall(r"(?m)^(\S+ \S+) INFO: Epoch \d+:.*RMSE_F= *([\d.]+)", log), strict=True)
     seconds = (datetime.fromisoformat(ends[-1]) - datetime.fromisoformat(ends[0])).total_seconds()
-    return folder / "mace.model", seconds / (epochs - 1), min(map(float, errors))
+    return model, seconds / (epochs - 1), float(errors[-1])
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from translution import PointTranslution
+from translution.ops.points.basis import SOFTENING, harmonics
 
 BACKENDS = ["native", "torch"]
 SYMMETRIES = ["rotation", "translation"]
@@ -33,7 +34,7 @@ def with_gradients(layer, x, positions, *more, **keywords):
 @given(
     symmetry=st.sampled_from(SYMMETRIES),
     axes=st.integers(1, 3),
-    degree=st.integers(0, 2),
+    degree=st.integers(0, 4),
     relative=st.sampled_from(["v", "kv", "k", ""]),
     head_dim=st.sampled_from([1, 3, 4, 16]),
     count=st.integers(1, 20),
@@ -46,8 +47,9 @@ def test_every_back_end_equals_the_definition(symmetry, axes, degree, relative, 
         assert_close(with_gradients(layer, *inputs), expected)
 
 
-def test_float32_on_several_threads_equals_the_definition():
-    layer, (x, positions) = made(64, 4, backend="reference"), cloud(70, dim=64)
+@pytest.mark.parametrize("degree", [2, 3, 4])
+def test_float32_on_several_threads_equals_the_definition(degree):
+    layer, (x, positions) = made(64, 4, degree=degree, backend="reference"), cloud(70, dim=64)
     expected, threads = with_gradients(layer, x, positions), torch.get_num_threads()
     layer.float().backend = "native"
     torch.set_num_threads(3)
@@ -82,6 +84,14 @@ def test_harmonics_see_the_angle_between_two_neighbours(degree, sees):
     layer, x = made(degree=degree), cloud(3)[0]
     straight, bent = (torch.tensor([[0.0, 0, 0], [1, 0, 0], end]).double() for end in ([-1, 0, 0], [0, 1, 0]))
     assert torch.allclose(layer(x, straight)[0], layer(x, bent)[0]) != sees
+
+
+def test_each_degrees_dot_product_is_its_legendre_polynomial():
+    offsets = cloud(20)[1]
+    softened = offsets / (offsets.square().sum(1, keepdim=True) + SOFTENING**2).sqrt()
+    lengths = softened.norm(dim=1).outer(softened.norm(dim=1))
+    for n, own in enumerate(harmonics(offsets, 4).split([1, 3, 5, 7, 9], 1)):
+        assert_close(own @ own.T, lengths**n * torch.special.legendre_polynomial_p(softened @ softened.T / lengths, n))
 
 
 @pytest.mark.parametrize("symmetry", SYMMETRIES)
@@ -136,7 +146,7 @@ def test_autocast_stays_near_float32():
 
 
 @pytest.mark.parametrize(
-    "options", [{"cutoff": 0}, {"cutoff": "5"}, {"axes": 4}, {"symmetry": "none"}, {"rows": 3}, {"degree": 3}]
+    "options", [{"cutoff": 0}, {"cutoff": "5"}, {"axes": 4}, {"symmetry": "none"}, {"rows": 3}, {"degree": 5}]
 )
 def test_a_wrong_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -228,3 +228,21 @@ def test_the_gradient_of_an_atoms_energy_fades_with_its_error(error, slope):
     outputs = torch.tensor([[4.0 * error, *[0] * 12]], requires_grad=True)
     task.loss(outputs, torch.zeros(1, 13)).backward()
     assert 4 * outputs.grad[0, 0] == pytest.approx(slope, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("stretch", "periodic", "cutoff"), [(1, True, 5), (1.1, True, 5.5), (2, True, 6), (2, False, 5)]
+)
+def test_the_default_cutoff_is_longer_in_an_open_crystal(tmp_path, stretch, periodic, cutoff):
+    for atoms in (frames := cells(20)):
+        atoms.set_cell(stretch * atoms.cell, scale_atoms=True)
+        atoms.cell *= periodic
+    data = open_data(written(tmp_path / "a.xyz", frames, stress=None), DataOptions())
+    assert data.kind.cutoff == pytest.approx(cutoff, abs=0.11)
+
+
+@pytest.mark.parametrize(("options", "degree"), [({}, 4), ({"symmetry": "translation"}, 0), ({"model": "points-a"}, 2)])
+def test_a_few_structures_with_forces_get_finer_angles(tmp_path, options, degree):
+    translution.train(written(tmp_path / "a.xyz", cells(12)), tmp_path / "run", steps=1, quiet=True, **options)
+    layers = [m for m in translution.load(tmp_path / "run").modules() if isinstance(m, translution.PointTranslution)]
+    assert {layer.basis.degree for layer in layers} == {degree}

@@ -116,7 +116,8 @@ class DataOptions(TableOptions):
     """The axes of .npz arrays: NHW, NHWC, NCHW, NDHW, NDHWC or NCDHW; for sequences of T steps, NT, NTC or NCT; for
     clouds of P points, NPC or NCP. Default: images or volumes, told from the shape."""
     cutoff: float | None = None
-    """The distance within which points attend. Default: 5 for XYZ files; for clouds, what holds about 16 points."""
+    """The distance within which points attend. Default: for XYZ files 5, or up to 6 in open crystals; for clouds,
+    what holds about 16 points."""
     symmetry: Literal["rotation", "translation"] | None = None
     """What a model of points ignores: turns and shifts, or shifts alone. Default: rotation only for XYZ files."""
     core: Literal["yes", "no"] | None = None

@@ -12,7 +12,7 @@ from translution import checks, memory
 from translution.layers.core.base import Layout, head_width
 from translution.ops.dispatch import check_native
 from translution.ops.points import definition
-from translution.ops.points.basis import Basis, Encoded
+from translution.ops.points.basis import MOST_DEGREE, Basis, Encoded
 from translution.ops.points.neighbours import Verlet, find_pairs
 from translution.ops.points.sums import pair_dots, weighted_moments
 
@@ -34,7 +34,7 @@ class PointTranslution(nn.Module):
         axes: the coordinates of a point, from 1 to 3.
         symmetry: "rotation" ignores turns, reflections and shifts. "translation" ignores shifts, and sees directions.
         rows: the splines along the distance, or along each axis. The default is 16, or 6 on two axes and 4 on three.
-        degree: of the harmonics, which see angles: up to 2. The default is 2 under "rotation", and else 0.
+        degree: of the harmonics, which see angles: up to 4. The default is 2 under "rotation", and else 0.
         relative: which of "k" and "v" have a table. With "" and `degree=0` this is attention with a bias by distance.
         backend: "auto", "native", "torch" or "reference".
 
@@ -117,11 +117,11 @@ class PointTranslution(nn.Module):
             moments = definition.moments(x, q, (self.k_table, self.v_table, self.key_bias[:, None]), self.basis, pairs)
         else:
             moments = self._moments(x, q, pairs)
-        means, *directed = moments.to(q.dtype).flatten(2).split([2 * n + 1 for n in range(self.basis.degree + 1)])
-        features = [means[0]]
+        means, *directed = moments.to(q.dtype).flatten(2).split([2 * n + 1 for n in range(self.basis.degree + 1)], 1)
+        features = [means[:, 0]]
         for weights, moment in zip(self.angles.parameters(), directed, strict=True):
-            left, right = (F.linear(moment, weight) for weight in weights.chunk(2))
-            features.append((left * right).sum(0))
+            left, right = F.linear(moment, weights).chunk(2, 2)
+            features.append((left * right).sum(1))
         return self.out(torch.cat(features, 1))
 
     def encode(
@@ -170,8 +170,8 @@ def _basis(symmetry: str, axes: int, rows: int | None, degree: int | None) -> Ba
     turns = checks.one_of("symmetry", symmetry, SYMMETRIES) == "rotation"
     if checks.integer("axes", axes) > 3:
         raise ValueError(f"axes must be 1, 2 or 3, got {axes}")
-    if degree is not None and checks.integer("degree", degree, 0) > 2:
-        raise ValueError(f"degree must be 0, 1 or 2, got {degree}")
+    if degree is not None and checks.integer("degree", degree, 0) > MOST_DEGREE:
+        raise ValueError(f"degree must be from 0 to {MOST_DEGREE}, got {degree}")
     rows = _ROWS[1 if turns else axes] if rows is None else checks.integer("rows", rows, 4 if turns else 3)
     return Basis(symmetry, axes, rows, 2 * turns if degree is None else degree)
 

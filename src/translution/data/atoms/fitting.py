@@ -1,4 +1,4 @@
-"""The references, scales, weights and core that training frames call for. Each step returns a fuller `Atoms`."""
+"""The cutoff, references, scales, weights and core that training frames call for."""
 
 import re
 from collections.abc import Mapping
@@ -20,8 +20,16 @@ from translution.tasks.atomistic import Atomistic
 
 WEIGHTS = {"energy_weight": 2.0, "force_weight": 1.0, "stress_weight": 0.15}
 SOFT = 0.1  # see `Atomistic`
+CUTOFFS, NEIGHBOURS = (5.0, 6.0), 45  # in Å; and the atoms that the cutoff should hold
 _SAMPLED_ATOMS = 20_000  # for an earlier model's errors
 _CPU = torch.device("cpu")
+
+
+def cutoff_for(train: Any) -> float:
+    """The shortest for molecules and dense solids, and longer for open ones, whose atoms have few neighbours."""
+    frames = map(train.source.read, train.members[:: 1 + len(train) // 256].tolist())
+    volume = np.median([frame.volume / (len(frame.rows) - CELL_ROWS) for frame in frames])
+    return round(float(np.clip(np.cbrt(NEIGHBOURS * volume * 3 / (4 * np.pi)), *CUTOFFS)), 1)
 
 
 def fitted(kind: Any, source: XyzSource, frames: np.ndarray, reading: Reading) -> Any:

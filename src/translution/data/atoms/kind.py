@@ -23,8 +23,6 @@ from translution.tasks.atomistic import Atomistic
 from translution.tasks.base import LabelledTask
 from translution.tasks.regression import Regression
 
-CUTOFF = 5.0  # Å
-
 
 @dataclass(frozen=True, kw_only=True)
 class Atoms(PointKind):
@@ -65,7 +63,7 @@ class Atoms(PointKind):
         kind = cls(
             task=train.task,
             skip_bad=reading.options.skip_bad,
-            cutoff=reading.get("cutoff", CUTOFF),
+            cutoff=reading.get("cutoff") or fitting.cutoff_for(train),
             symmetry=reading.get("symmetry", "rotation"),
             pool=cls.pool_in(reading) or "mean",
             elements=tuple(dict.fromkeys([*(earlier.elements if earlier else ()), *source.elements.tolist()])),
@@ -83,6 +81,10 @@ class Atoms(PointKind):
             fitting.continued(kind, first, train, reading) if first else fitting.fitted(kind, source, labelled, reading)
         )
         return fitting.with_derivatives(kind, splits, reading, first)
+
+    @property
+    def best(self) -> str:  # type: ignore[override]
+        return "potential" if self.second_order and self.symmetry == "rotation" else ""
 
     @property
     def of_energy(self) -> bool:

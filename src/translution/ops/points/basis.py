@@ -1,9 +1,11 @@
 """What a layer reads of each pair's offset: B-splines, spherical harmonics and the envelope."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +14,7 @@ from translution.ops.points.neighbours import PointPairs
 
 SOFTENING = 0.02  # in cutoffs. It keeps distance and direction smooth where two points meet.
 ENVELOPE_POWER = 3
+MOST_DEGREE = 4
 
 # A uniform B-spline's pieces, by the number of rows that a pair touches. Line n holds the factors of uⁿ.
 _PIECES = {
@@ -88,14 +91,30 @@ class Basis:
 
 def harmonics(offsets: Tensor, degree: int) -> Tensor:
     """The real harmonics up to `degree`, scaled so that a degree's dot product is its Legendre polynomial."""
-    found = [offsets.new_ones(len(offsets))]
+    found = [offsets.new_ones(len(offsets), 1)]
     if degree > 0:
-        x, y, z = F.pad(offsets / _distance(offsets), (0, 3 - offsets.shape[1])).unbind(1)
-        found += [x, y, z]
-    if degree > 1:
-        root, xx, yy = math.sqrt(3), x * x, y * y
-        found += [root * x * y, root * y * z, root * x * z, root / 2 * (xx - yy), z * z - (xx + yy) / 2]
-    return torch.stack(found, 1)
+        found.append(direction := F.pad(offsets / _distance(offsets), (0, 3 - offsets.shape[1])))
+        for coupling in _COUPLINGS[: degree - 1]:
+            products = torch.cat([found[-1] * along for along in direction.split(1, 1)], 1)
+            found.append(products @ offsets.new_tensor(coupling))
+    return torch.cat(found, 1)
+
+
+def _couplings() -> Iterator[list[list[float]]]:
+    """From degree 2, the Clebsch-Gordan matrix that takes a direction times the harmonics before to a degree's own.
+
+    A layer reads only dot products, so any orthonormal basis serves. This one factors the Legendre polynomial.
+    """
+    directions = np.random.default_rng(0).normal(size=(32, 3))
+    known = directions = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    for n in range(2, MOST_DEGREE + 1):
+        products = (directions[:, :, None] * known[:, None]).reshape(len(known), -1)
+        values, vectors = np.linalg.eigh(np.polynomial.Legendre.basis(n)(directions @ directions.T))
+        known = vectors[:, -2 * n - 1 :] * np.sqrt(values[-2 * n - 1 :])
+        yield np.linalg.lstsq(products, known, rcond=1e-9)[0].tolist()
+
+
+_COUPLINGS = [*_couplings()]
 
 
 def _distance(offsets: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from translution.ops.points.basis import ENVELOPE_POWER, Basis, Encoded
 
 
 def moments(x: Tensor, q: Tensor, tables: tuple[Tensor, Tensor, Tensor], basis: Basis, pairs: Encoded) -> Tensor:
-    """(harmonics, points, heads, head_dim), from scaled queries of (points, heads, head_dim).
+    """(points, harmonics, heads, head_dim), from scaled queries of (points, heads, head_dim).
 
     `tables` are K's, V's and the keys' bias. One with a single row is the same for every offset.
     """
@@ -21,8 +21,8 @@ def moments(x: Tensor, q: Tensor, tables: tuple[Tensor, Tensor, Tensor], basis: 
     envelope = (1 - offsets.square().sum(1, keepdim=True)).clamp(min=0) ** ENVELOPE_POWER
     weights = envelope * (q[i] * k).sum(2).exp()
     weights = weights / weights.new_zeros(q.shape[:2]).index_add(0, i, weights)[i]
-    terms = torch.einsum("ph,pm,phc->mphc", weights, pairs.harmonics.to(exact), v)
-    return terms.new_zeros(len(terms), *q.shape).index_add(1, i, terms)
+    terms = torch.einsum("ph,pm,phc->pmhc", weights, pairs.harmonics.to(exact), v)
+    return terms.new_zeros(len(q), *terms.shape[1:]).index_add(0, i, terms)
 
 
 def every_spline(basis: Basis, offsets: Tensor) -> Tensor:

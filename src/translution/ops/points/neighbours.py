@@ -189,7 +189,7 @@ class _Crystal:
             from vesin import NeighborList
         except ImportError as error:
             raise ImportError(f"{error}; periodic cells need the atoms extra: pip install ase vesin") from error
-        search = NeighborList(cutoff=cutoff, full_list=True)
+        search = NeighborList(cutoff=cutoff, full_list=True, sorted=True)  # by query, whose sums then stay cached
         query, key, shifts = search.compute(self.positions, self.cell, self.periodic, "ijS")
         others = np.vstack([self.members[query], self.members[key], shifts.T[: self.axes]])
         selves = np.pad(np.stack([self.members] * 2), ((0, self.axes), (0, 0)))

@@ -23,14 +23,14 @@ def pair_dots(queries: Tensor, rows: Tensor, taps: Taps, backend: str) -> Tensor
     if not _can_run(backend, queries, rows, taps.basis):
         return (queries.index_select(0, taps.query) * _mixed(rows, taps)).sum(2)
     ones = rows.new_ones(len(taps.query), 1)
-    return _gradients(None, ones, taps.basis, rows, queries[None], taps[:4], len(queries), [_WEIGHTS])[0]
+    return _gradients(None, ones, taps.basis, rows, queries[:, None], taps[:4], len(queries), [_WEIGHTS])[0]
 
 
 def weighted_moments(weights: Tensor, harmonics: Tensor, rows: Tensor, taps: Taps, backend: str) -> Tensor:
-    """(harmonics, points, heads, head_dim): each query's sum of its pairs' mixed rows, times each harmonic."""
+    """(points, harmonics, heads, head_dim): each query's sum of its pairs' mixed rows, times each harmonic."""
     if not _can_run(backend, weights, harmonics, rows, taps.basis):
         values, zeros = weights[:, :, None] * _mixed(rows, taps), rows.new_zeros(len(rows), *rows.shape[2:])
-        return torch.stack([zeros.index_add(0, taps.query, values * y[:, None, None]) for y in harmonics.unbind(1)])
+        return torch.stack([zeros.index_add(0, taps.query, values * y[:, None, None]) for y in harmonics.unbind(1)], 1)
     return _gradients(weights, harmonics, taps.basis, rows, None, taps[:4], len(rows), [_MOMENTS])[0]
 
 
@@ -65,7 +65,7 @@ def _forward(memo: Memo | None, *arguments: Any) -> tuple[Tensor, ...]:
     (pairs, count), (keys, row_count, heads, head_dim) = harmonics.shape, rows.shape
     threads = min(torch.get_num_threads(), heads, 1 + pairs // 1024)
     shares = (threads, pairs, count), (threads, *basis.shape)  # each thread's, for its heads
-    shapes = (pairs, heads), *shares, rows.shape, (count, queries, heads, head_dim)
+    shapes = (pairs, heads), *shares, rows.shape, (queries, count, heads, head_dim)
     results = {place: (rows.new_empty if place < 3 else rows.new_zeros)(shapes[place]) for place in wanted}
     indices = [index.contiguous() for index in indices]
     call = library.struct("PointCall")(

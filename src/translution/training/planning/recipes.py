@@ -1,6 +1,7 @@
 """The best settings that were found for each family. docs/time.md has the runs from which they come."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from translution.training.planning.rule import Rule, Size, Values
@@ -136,4 +137,14 @@ POINTS = Rule(  # with batches in points
     epochs=200,
     fewest_steps=1000,
     by_length=lambda values, steps, epochs: {"metric": "loss"},  # it weighs energy and stress too; only for a new run
+)
+POTENTIAL = replace(  # a few hundred structures gain from finer angles, and not from more weights
+    POINTS,
+    sizes=(
+        _size(32, 2, 2, 128, 0.01, mlp_dim=64, mixer="translution:degree=4"),
+        _size(64, 3, 4, 128, 0.01, 1200, 500, mlp_dim=128, mixer="translution:degree=3"),
+        _size(64, 3, 4, 256, 0.007, 8000, 500, mlp_dim=128, mixer="translution:degree=3"),
+        _size(128, 4, 8, 512, 0.003, 30_000, 2000, mlp_dim=256, mixer="translution:degree=3"),
+        _size(256, 6, 16, 1024, 0.0015, 100_000, 50_000, mlp_dim=512, mixer="translution:degree=3"),
+    ),
 )

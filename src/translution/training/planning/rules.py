@@ -4,7 +4,7 @@ from typing import Any
 
 from translution.models.names import MODELS
 from translution.training.options import Architecture, TrainOptions, seconds_in
-from translution.training.planning.recipes import ENCODER, LM, POINTS, PYRAMID, SEGMENTER, SEQ2SEQ, VIT
+from translution.training.planning.recipes import ENCODER, LM, POINTS, POTENTIAL, PYRAMID, SEGMENTER, SEQ2SEQ, VIT
 from translution.training.planning.rule import Rule, Values
 
 DEFAULT_SECONDS = 300
@@ -24,6 +24,7 @@ BEST = {
     "segmenter": SEGMENTER,
     "seq2seq": SEQ2SEQ,
     "points": POINTS,
+    "potential": POTENTIAL,
 }
 # By the start of a model's name. Any other that is named gets the paper's recipe.
 OWN = {"lm": LM, "pyramid": PYRAMID, "seq2seq": SEQ2SEQ, "convs2s": SEQ2SEQ, "points": POINTS}
