@@ -28,6 +28,12 @@ def _encoder_by_length(values: Values, steps: int, epochs: float) -> Values:
     return {"dropout": 0.1, "lr": float(f"{values['lr'] / math.sqrt(surplus):.2g}")} if surplus > 1.5 else {}
 
 
+def _potential_by_length(values: Values, steps: int, epochs: float) -> Values:
+    """The smallest size is for few structures, which a long run would learn by heart."""
+    decay = {"weight_decay": round(min(0.12, epochs / 1500), 2)} if values["dim"] <= 32 and epochs > 30 else {}
+    return {**POINTS.by_length(values, steps, epochs), **decay}
+
+
 _MUON: Values = {"optimizer": "muon", "warmup": 0.02, "schedule": "linear", "decay": 0.6}
 _PYRAMID: Values = {**_MUON, "model": "pyramid-a", "views": 2, "decay": 0.9, "weight_decay": 0.5, "clip": 0.0}
 
@@ -147,4 +153,5 @@ POTENTIAL = replace(  # a few hundred structures gain from finer angles, and not
         _size(128, 4, 8, 512, 0.003, 30_000, 2000, mlp_dim=256, mixer="translution:degree=3"),
         _size(256, 6, 16, 1024, 0.0015, 100_000, 50_000, mlp_dim=512, mixer="translution:degree=3"),
     ),
+    by_length=_potential_by_length,
 )
