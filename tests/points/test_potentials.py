@@ -236,7 +236,7 @@ def test_the_gradient_of_an_atoms_energy_fades_with_its_error(error, slope):
 def test_the_default_cutoff_is_longer_in_an_open_crystal(tmp_path, stretch, periodic, cutoff):
     for atoms in (frames := cells(20)):
         atoms.set_cell(stretch * atoms.cell, scale_atoms=True)
-        atoms.cell *= periodic
+        atoms.info |= {} if periodic else {"pbc": "F F F"}
     data = open_data(written(tmp_path / "a.xyz", frames, stress=None), DataOptions())
     assert data.kind.cutoff == pytest.approx(cutoff, abs=0.11)
 
