@@ -1,7 +1,7 @@
 """The cutoff, references, scales, weights and core that training frames call for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -28,8 +28,7 @@ _CPU = torch.device("cpu")
 def cutoff_for(train: Any) -> float:
     """The shortest for molecules and dense solids, and longer for open ones, whose atoms have few neighbours."""
     frames = map(train.source.read, train.members[:: 1 + len(train) // 256].tolist())
-    volume = np.median([frame.volume / (len(frame.rows) - CELL_ROWS) for frame in frames])
-    return round(float(np.clip(np.cbrt(NEIGHBOURS * volume * 3 / (4 * np.pi)), *CUTOFFS)), 1)
+    return round(float(np.clip(np.cbrt(NEIGHBOURS * _atomic_volume(frames) * 3 / (4 * np.pi)), *CUTOFFS)), 1)
 
 
 def fitted(kind: Any, source: XyzSource, frames: np.ndarray, reading: Reading) -> Any:
@@ -72,7 +71,7 @@ def with_derivatives(kind: Any, splits: Mapping[str, Any], reading: Reading, ear
     task, train = kind.task, splits["train"]
     source, options, unit, stress_std = train.source, reading.options, reading.get("stress_unit", "ase"), 0.0
     if kind.stress:
-        volume = np.median([frame.volume / (len(frame.rows) - CELL_ROWS) for frame in _stressed(source)])
+        volume = _atomic_volume(_stressed(source))
         stress_std = float(f"{kind.scale / volume * STRESS_UNITS[unit]:.4g}")
         sizes = [max(map(abs, stress[0])) for stress in source.stresses if stress and stress[1]] or [0]
         named = re.search("gpa|kbar", kind.stress)
@@ -95,6 +94,10 @@ def with_derivatives(kind: Any, splits: Mapping[str, Any], reading: Reading, ear
         core_radii(shortest, kind.elements, earlier.radii if earlier else ()) if total and options.core != "no" else ()
     )
     return replace(kind, task=task, stress_unit=unit, radii=radii)
+
+
+def _atomic_volume(frames: Iterable[Frame]) -> float:
+    return np.median([frame.volume / (len(frame.rows) - CELL_ROWS) for frame in frames])
 
 
 def _stressed(source: XyzSource) -> list[Frame]:
