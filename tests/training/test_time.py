@@ -78,6 +78,11 @@ def test_the_time_covers_reading_timing_and_validation(clock, words, tmp_path, o
     assert clock.now - 1 == pytest.approx(40, rel=0.05)
 
 
+def test_a_time_that_reading_uses_up_still_gives_a_run(clock, words, tmp_path, capsys):
+    train(words, tmp_path, time=READING / 2, **SMALL | {"quiet": False})
+    assert read_run(tmp_path)["steps"] == 1 and "so few steps are left" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("slowing", [0.7, 1.5])
 def test_a_run_keeps_its_time_and_stays_exact_when_the_pace_changes(clock, words, tmp_path, cli, slowing):
     clock.slowing, options = slowing, {"time": 30, "context": 8, **SMALL}

@@ -1,5 +1,6 @@
 """Small data, small runs, and child processes that start quickly, for the tests of training and the command line."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -127,6 +128,7 @@ def finish(child, seconds=900):
 
 def _child(function, args, keywords, environment):
     os.setsid()
+    faulthandler.enable()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)

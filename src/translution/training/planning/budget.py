@@ -47,7 +47,8 @@ def plan(source: Source, options: TrainOptions, world: World, began: float) -> R
         return _timed(_setup(data, options, rule, size, world, rehearsal.setup.steps), options)
     epoch = _epoch(rehearsal.setup.data) / rehearsal.setup.batch_size
     most = MAX_STEPS if recipe.time else max(rule.fewest_steps, round(rule.epochs * epoch))
-    setup = _setup(data, options, rule, size, world, min(most, round(budget.left() / rehearsal.step_seconds())))
+    steps = max(1, min(most, round(budget.left() / rehearsal.step_seconds())))
+    setup = _setup(data, options, rule, size, world, steps)
     if setup.config != rehearsal.setup.config:  # dropout, for one, takes time
         rehearsal = Rehearsal(setup, world)
     values, forecast = _fitting(rehearsal, budget, most)
