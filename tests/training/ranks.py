@@ -22,7 +22,7 @@ from translution.training.world import join
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 # An odd batch, so that the processes' shares differ, and a validation split whose last batch leaves one idle.
 IMAGES = tiny.NOISY | {"dropout": 0.0, "batch_size": 7, "mixer": "translution+alpha:rank=2", "eval_every": 2}
-MUON = IMAGES | {"optimizer": "muon", "mixer": "translution+depthwise", "checkpoint_every": 2}
+MUON = IMAGES | {"optimizer": "muon", "mixer": "translution+depthwise", "checkpoint_every": 2, "average": 3, "steps": 9}
 TEXT = tiny.TEXT | {"batch_size": 5, "accumulate": 2, "activation_checkpointing": True}
 LM = TEXT | {"model": "lm-a", "mixer": None, "depth": 2, "lr": 5e-4}
 PAIRS = LM | {"model": "seq2seq-a", "context": None, "source": "en", "target": "fr", "dropout": 0.0}

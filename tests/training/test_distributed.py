@@ -96,6 +96,7 @@ def test_a_signal_to_one_process_saves_and_the_resumed_run_is_bit_equal(pair):
     tiny.assert_same_weights(pair.root / "resumed", pair.root / "whole")
     assert all(found["muon resumed checkpoint"] for found in pair.found)
     tiny.assert_same_weights(pair.root / "muon resumed", pair.root / "muon")
+    assert tiny.history(pair.root / "muon resumed") == tiny.history(pair.root / "muon")  # which scores the average
 
 
 def test_the_processes_agree_on_the_steps_that_fit_a_time(pair):

@@ -158,6 +158,15 @@ def test_the_defaults_are_the_best_and_a_papers_model_keeps_its_own(words, array
     assert chosen(words, model="gpt-a", dim=12, depth=1) == ("gpt-a", {"alpha"}, "adamw", "cosine", "")
 
 
+@pytest.mark.parametrize(
+    ("structures", "epochs", "lr", "average"), [(200, 120, 0.005, 300), (200, 25, 0.01, None), (1000, 120, 0.01, None)]
+)
+def test_only_a_long_run_on_few_structures_slows_down_and_averages(structures, epochs, lr, average):
+    rule = rules.BEST["potential"]
+    values = rule.values(rule.sizes[0], {"batch_size": 2}, structures * epochs // 2, epochs)
+    assert (values["lr"], values.get("average")) == (lr, average)
+
+
 def test_a_very_short_text_gets_a_smaller_model(tmp_path):
     train(tiny.write_text(tmp_path / "a.txt", "to be or not to be, that is it"), tmp_path / "run", steps=2, quiet=True)
     config = load(tmp_path / "run").config

@@ -24,6 +24,7 @@ from translution.models.families.pyramid import Pyramid
 from translution.runs import folder
 from translution.tasks.metrics import badness
 from translution.training import finetune
+from translution.training.average import Average
 from translution.training.memory import check_fits
 from translution.training.optimizers import Optimizer, make_optimizer
 from translution.training.options import MAX_STEPS, Execution, TrainOptions
@@ -107,6 +108,7 @@ def fit(
             model.whiten(setup.batches.get(0)[0].nan_to_num())
         if isinstance(model, Pyramid):  # a rate that changes no weight changes no answer
             model.slow_statistics(min(1, (options.recipe.lr or 0) / 1e-4))
+        average = Average(model, options, world) if options.recipe.average else None
         # Only now is the folder touched, so that a refusal above leaves it as it was.
         with world.together():
             if world.first:
@@ -114,14 +116,14 @@ def fit(
                 claim(out, work, options, record, setup.data)
                 stack.callback(shutil.rmtree, out / folder.NEXT, ignore_errors=True)
         at = Position(setup.begun_at, Stopwatch.of(ended))
-        at = load_checkpoint(model, optimizer, out, setup.begun_at) if resuming else at
+        at = load_checkpoint(model, optimizer, average, out, setup.begun_at) if resuming else at
         _say([f"resuming after step {at.step:,}"] * (resuming or at.step > 0), execution, world)
 
         stop = stack.enter_context(StopRequest())
         progress = stack.enter_context(
             Progress(work if world.first else None, execution, start=at.step, steps=setup.steps)
         )
-        training = _Training(setup, record, model, optimizer, world, at, out, work, progress, stop, saved=at.step)
+        training = _Training(setup, record, model, optimizer, average, world, at, out, work, progress, stop, at.step)
         metrics = training.finish(training.run())
         early = [f"stopped early after step {at.step:,}: no better {setup.metric} in {at.patience.waited} validations"]
         _say(early * (at.step < training.setup.steps) + which_weights(out, at.step), execution, world)
@@ -136,6 +138,7 @@ class _Training:
     record: dict[str, Any]  # run.json
     model: Model
     optimizer: Optimizer
+    average: Average | None
     world: World
     at: Position
     out: Path
@@ -188,6 +191,8 @@ class _Training:
                 lr = rate(at.step, setup.steps, setup.options.recipe, setup.begun_at)
                 with at.clock.running():
                     update(self.model, self.optimizer, lr=lr, norm=norm, clip=recipe.clip or 0)
+                    if self.average:
+                        self.average.update(at.step + 1)
                 at.step, self.buffers = at.step + 1, {}
                 if ngrams is not None and forgets(at.step, setup.steps, epoch, setup.begun_at):
                     ngrams.weight.detach().zero_()
@@ -231,18 +236,18 @@ class _Training:
         return self.setup
 
     def _validate(self) -> dict[str, Any]:
-        setup, at = self.setup, self.at
-        share_buffers(self.model, self.world)
-        metrics = self._read(validate, setup, self.model, self.world, self._stop_if_asked)
+        setup, at, model = self.setup, self.at, self.average.model if self.average else self.model
+        share_buffers(model, self.world)
+        metrics = self._read(validate, setup, model, self.world, self._stop_if_asked)
         temperature = metrics.pop("temperature", 1.0)
         self._require_finite("validation loss", metrics["loss"])
         self.progress.validated(at.step, metrics, seconds=at.clock.seconds)
         at.patience.observe(at.step, badness(metrics, setup.metric))
-        keep_if_best(self.model, self.work, self.world, at.step, setup.metric, metrics, temperature)
+        keep_if_best(model, self.work, self.world, at.step, setup.metric, metrics, temperature)
         return metrics
 
     def _checkpoint(self) -> None:
-        save_checkpoint(self.model, self.optimizer, self.work, self.world, self.at, self.buffers)
+        save_checkpoint(self.model, self.optimizer, self.average, self.work, self.world, self.at, self.buffers)
         self.saved = self.at.step
         self._move_in()
 

@@ -48,6 +48,7 @@ def check_fits(model: Model, options: TrainOptions, world: World, examples: int)
     sharded = is_sharded(options.execution, world)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if world.device.type == "cpu" else 1
     state = neighbours * state_bytes(model, world.size if sharded else 1)
+    state += neighbours * 4 * _count(model) // (world.size if sharded else 1) if options.recipe.average else 0
     purpose = "to train with AdamW" if options.recipe.optimizer == "adamw" else "to train"
     if world.size > 1:
         purpose += f" on {world.size} processes" + ("" if sharded else " without --parallel fsdp")

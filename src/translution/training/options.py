@@ -109,6 +109,9 @@ class Recipe:
     """Decoupled weight decay, on matrices and tables. The paper's models take 0.05."""
     clip: float | None = None
     """Largest norm of the gradient. 0 turns clipping off. The paper's models take 1."""
+    average: int | None = None
+    """Validate, and answer with, a moving average of the weights over about this many steps; 0 for none. Unset: none,
+    except in a long run of a potential."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the products in a training step. auto takes bfloat16 where the processor or GPU has it, except for points.
     Weights, sums, the optimiser and validation stay float32."""
@@ -122,7 +125,7 @@ class Recipe:
     """Stop after this many validations in a row that do not improve --metric. Unset: never."""
 
     def __post_init__(self) -> None:
-        _check_fields(self, steps=1, epoch_size=1, batch_size=1, seed=0, patience=1)
+        _check_fields(self, steps=1, epoch_size=1, batch_size=1, average=0, seed=0, patience=1)
         for name, most in (("steps", MAX_STEPS), ("batch_size", MAX_BATCH), ("seed", 2**63 - 1)):
             if (getattr(self, name) or 0) > most:
                 raise ValueError(f"{name} must be at most {most:,}, got {getattr(self, name)}")

@@ -29,9 +29,11 @@ def _encoder_by_length(values: Values, steps: int, epochs: float) -> Values:
 
 
 def _potential_by_length(values: Values, steps: int, epochs: float) -> Values:
-    """The smallest size is for few structures, which a long run would learn by heart."""
-    decay = {"weight_decay": round(min(0.12, epochs / 1500), 2)} if values["dim"] <= 32 and epochs > 30 else {}
-    return {**POINTS.by_length(values, steps, epochs), **decay}
+    """A long run may come to learn few structures by heart. An average is worth choosing before the rate has fallen."""
+    usual = POINTS.by_length(values, steps, epochs)
+    if epochs <= 30 or steps * values["batch_size"] / epochs >= 500:
+        return usual
+    return {**usual, "lr": float(f"{values['lr'] * math.sqrt(30 / epochs):.2g}"), "average": math.ceil(steps / 40)}
 
 
 _MUON: Values = {"optimizer": "muon", "warmup": 0.02, "schedule": "linear", "decay": 0.6}

@@ -1,4 +1,4 @@
-"""Checkpoints: one file with the weights, the optimiser's moments and the step, always whole and never sharded.
+"""Checkpoints: one file with the weights, any average, the optimiser's moments and the step, whole and never sharded.
 
 Batches, dropout and the rate are functions of the seed and the step, so only early stopping has more state. The file
 has its own copy of the weights, because it and model.safetensors cannot be replaced in one step.
@@ -23,6 +23,7 @@ from translution.formats import Format
 from translution.models.base import Model
 from translution.models.storage import checksum
 from translution.runs.folder import CHECKPOINT, RUN, STAGING
+from translution.training.average import Average
 from translution.training.optimizers import MOMENTS, new_moment
 from translution.training.parallel import fill, gather
 from translution.training.planning.stopwatch import Stopwatch
@@ -44,6 +45,7 @@ class Position:
 def save_checkpoint(
     model: Model,
     optimizer: torch.optim.Optimizer,
+    average: Average | None,
     folder: Path,
     world: World,
     at: Position,
@@ -55,6 +57,7 @@ def save_checkpoint(
     """
     weights = gather(model.state_dict() | buffers, world)
     tensors = {f"weight.{name}": weight for name, weight in weights.items()}
+    tensors |= gather(average.model.state_dict(prefix="average."), world) if average else {}
     for name, parameter in model.named_parameters():
         state = optimizer.state.get(parameter, {})
         tensors |= gather({f"{key}.{name}": state[key] for key in chain(*MOMENTS) if key in state}, world)
@@ -72,7 +75,9 @@ def save_checkpoint(
             save_answering(model.config, weights, folder)
 
 
-def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path, begun_at: int = 0) -> Position:
+def load_checkpoint(
+    model: Model, optimizer: torch.optim.Optimizer, average: Average | None, folder: Path, begun_at: int = 0
+) -> Position:
     """Restores the model and the optimiser, which was made at step `begun_at`, however they are sharded."""
     path = folder / CHECKPOINT
     with _opened(path) as file:
@@ -99,6 +104,8 @@ def load_checkpoint(model: Model, optimizer: torch.optim.Optimizer, folder: Path
                 raise ValueError(f"{path} is not this run's: expected {key} of shape {tuple(target.shape)}")
             return fill(target, file.get_tensor(key))
 
+    for key, mean in average.model.state_dict(prefix="average.").items() if average else ():
+        restore(mean, key)
     for name, buffer in model.named_buffers():
         restore(buffer, f"weight.{name}")
     for name, parameter in model.named_parameters():
