@@ -186,7 +186,10 @@ class PyramidConfig(ModelConfig):
 
     @property
     def widths(self) -> list[int]:
-        """Each stage is half as wide as the next, in multiples of 8, down to 16."""
+        """Each stage is half as wide as the next, down to 16. Masks need wider fine maps, so theirs grow evenly."""
+        if self.pool == "none":
+            shares = (0.25 + 0.75 * stage / (self.stages - 1) for stage in range(self.stages))
+            return [min(self.dim, 16 * math.ceil(self.dim * share / 16)) for share in shares]
         halved = (8 * math.ceil(self.dim / 2**back / 8) for back in range(self.stages - 1, 0, -1))
         return [*(min(self.dim, max(16, width)) for width in halved), self.dim]
 
