@@ -49,6 +49,12 @@ def test_the_kernels_follow_float64_and_reach_every_parameter(mixer, pool, tmp_p
     assert_close(*found, rtol=2e-3, atol=2e-3, check_dtype=False)
 
 
+@pytest.mark.parametrize(("pool", "widths"), [("both", [16, 32, 64, 128]), ("none", [32, 64, 96, 128])])
+def test_a_classifiers_stages_double_in_width_and_a_segmenters_grow_evenly(pool, widths):
+    maps = pyramid(64, dim=128, pool=pool).maps(torch.randn(1, 3, 64, 64))
+    assert [own.shape[-1] for own in maps] == widths
+
+
 def test_tables_are_resized_for_other_images():
     model = pyramid(mixer="conv+alpha")
     with pytest.raises(ValueError, match="grid"):

@@ -14,18 +14,18 @@ from translution.training.parallel import is_sharded
 from translution.training.world import World
 
 
-def state_bytes(model: Model, shards: int = 1) -> int:
-    """Bytes on one device for float32 weights, gradients and AdamW's two moments, without activations.
+def state_bytes(model: Model, shards: int = 1, *, averaged: bool = False) -> int:
+    """Bytes on one device for float32 weights, gradients, AdamW's two moments and any average, without activations.
 
     Under FSDP2 a device also holds four whole copies of a block at the peak of the backward pass: its weights, their
     gradient, the buffer that the gradient is reduced from, and the next block's weights. What lies outside the
     blocks is whole twice, as weights and gradient.
     """
-    count = _count(model)
+    count, each = _count(model), 20 if averaged else 16
     if shards == 1:
-        return 16 * count
+        return each * count
     blocks = [_count(block) for block in model.blocks]
-    return math.ceil(16 * count / shards) + 16 * max(blocks) + 8 * (count - sum(blocks))
+    return math.ceil(each * count / shards) + 16 * max(blocks) + 8 * (count - sum(blocks))
 
 
 def activation_bytes(model: Model, examples: int, options: TrainOptions) -> int:
@@ -47,8 +47,7 @@ def check_fits(model: Model, options: TrainOptions, world: World, examples: int)
     """Raises MemoryError if the model, still on the meta device, cannot train on pieces of `examples` examples."""
     sharded = is_sharded(options.execution, world)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if world.device.type == "cpu" else 1
-    state = neighbours * state_bytes(model, world.size if sharded else 1)
-    state += neighbours * 4 * _count(model) // (world.size if sharded else 1) if options.recipe.average else 0
+    state = neighbours * state_bytes(model, world.size if sharded else 1, averaged=bool(options.recipe.average))
     purpose = "to train with AdamW" if options.recipe.optimizer == "adamw" else "to train"
     if world.size > 1:
         purpose += f" on {world.size} processes" + ("" if sharded else " without --parallel fsdp")

@@ -6,6 +6,8 @@ from typing import Any
 
 from translution.training.planning.rule import Rule, Size, Values
 
+FEW_STRUCTURES = 500  # under which a potential may learn them by heart
+
 
 def _size(dim: int, depth: int, heads: int, batch_size: int, lr: float, *least: int, **others: Any) -> Size:
     return Size({"dim": dim, "depth": depth, "heads": heads, "batch_size": batch_size, "lr": lr, **others}, *least)
@@ -31,7 +33,7 @@ def _encoder_by_length(values: Values, steps: int, epochs: float) -> Values:
 def _potential_by_length(values: Values, steps: int, epochs: float) -> Values:
     """A long run may come to learn few structures by heart. An average is worth choosing before the rate has fallen."""
     usual = POINTS.by_length(values, steps, epochs)
-    if epochs <= 30 or steps * values["batch_size"] / epochs >= 500:
+    if epochs <= 30 or steps * values["batch_size"] / epochs >= FEW_STRUCTURES:
         return usual
     return {**usual, "lr": float(f"{values['lr'] * math.sqrt(30 / epochs):.2g}"), "average": math.ceil(steps / 40)}
 
@@ -150,8 +152,8 @@ POTENTIAL = replace(  # a few hundred structures gain from finer angles, and not
     POINTS,
     sizes=(
         _size(32, 2, 2, 128, 0.01, mlp_dim=64, mixer="translution:degree=4"),
-        _size(64, 3, 4, 128, 0.01, 1200, 500, mlp_dim=128, mixer="translution:degree=3"),
-        _size(64, 3, 4, 256, 0.007, 8000, 500, mlp_dim=128, mixer="translution:degree=3"),
+        _size(64, 3, 4, 128, 0.01, 1200, FEW_STRUCTURES, mlp_dim=128, mixer="translution:degree=3"),
+        _size(64, 3, 4, 256, 0.007, 8000, FEW_STRUCTURES, mlp_dim=128, mixer="translution:degree=3"),
         _size(128, 4, 8, 512, 0.003, 30_000, 2000, mlp_dim=256, mixer="translution:degree=3"),
         _size(256, 6, 16, 1024, 0.0015, 100_000, 50_000, mlp_dim=512, mixer="translution:degree=3"),
     ),
