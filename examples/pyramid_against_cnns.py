@@ -24,7 +24,7 @@ from translution.data.batches import TrainBatches
 from translution.data.options import Augment
 from translution.data.pipeline import Data, open_data
 from translution.training.optimizers import Optimizer, make_optimizer
-from translution.training.optimizers.groups import BETAS, PYRAMID_MOMENTUM, PYRAMID_RATES
+from translution.training.optimizers.groups import BETAS, pyramid_rates
 from translution.training.options import Recipe
 from translution.training.planning.recipes import PYRAMID, SEGMENTER
 from translution.training.scoring import score
@@ -138,10 +138,12 @@ class Learner(racing.Learner):
         model = Flipping(RIVALS[self.trial.entry](self.trial, len(self.data.kind.task.outputs))).to(self.world.device)
         heads = [weight for name, weight in model.named_parameters() if ".fc." in name or "_classifier." in name]
         filters = [weight for weight in model.parameters() if weight.ndim == 4 and weight not in {*heads}]
+        rates, momentum = pyramid_rates(segments=self.data.kind.best == "segmenter")
+        rest = [weight for weight in model.parameters() if weight not in {*heads, *filters}]
         groups = [
-            {"params": filters, "weight_decay": recipe.weight_decay, "momentum": PYRAMID_MOMENTUM},
-            {"params": heads, "rate": PYRAMID_RATES["head"]},
-            {"params": [weight for weight in model.parameters() if weight not in {*heads, *filters}]},
+            {"params": filters, "weight_decay": recipe.weight_decay, "momentum": momentum},
+            {"params": heads, "rate": rates["head"]},
+            {"params": rest, "rate": rates["rest"]},
         ]
         return model, Optimizer(groups, [(own, False) for own in filters], lr=recipe.lr, betas=BETAS, weight_decay=0)
 

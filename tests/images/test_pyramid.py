@@ -36,9 +36,9 @@ def test_any_size_on_any_axes_and_an_answer_ignores_its_batch(size, pool, views)
 
 
 @pytest.mark.parametrize("mixer", ["conv", "depthwise", "alpha+attention:position=rope", "gmlp"])
-@pytest.mark.parametrize("pool", ["both", "none"])
-def test_the_kernels_follow_float64_and_reach_every_parameter(mixer, pool, tmp_path):
-    model, x = pyramid(24, mixer=mixer, pool=pool, views=2).train(), torch.randn(6, 3, 24, 24)
+@pytest.mark.parametrize("options", [{}, {"pool": "none"}, {"downsample": "after"}], ids=str)
+def test_the_kernels_follow_float64_and_reach_every_parameter(mixer, options, tmp_path):
+    model, x = pyramid(24, mixer=mixer, views=2, **options).train(), torch.randn(6, 3, 24, 24)
     model.whiten(x)
     translution.save(model, tmp_path)
     exact, found = translution.load(tmp_path, dtype=torch.float64).train(), []
@@ -53,6 +53,22 @@ def test_the_kernels_follow_float64_and_reach_every_parameter(mixer, pool, tmp_p
 def test_a_classifiers_stages_double_in_width_and_a_segmenters_grow_evenly(pool, widths):
     maps = pyramid(64, dim=128, pool=pool).maps(torch.randn(1, 3, 64, 64))
     assert [own.shape[-1] for own in maps] == widths
+
+
+@pytest.mark.parametrize(
+    ("options", "downsample"),
+    [({}, "after"), *((own, "before") for own in ({"dim": 128}, {"pool": "none"}, {"size": 224}, {"size": [32] * 3}))],
+)
+def test_only_a_wide_classifier_of_small_photos_pools_after_its_convolutions(options, downsample):
+    assert pyramid(**{"size": 32, "dim": 192} | options).config.downsample == downsample
+
+
+def test_where_a_stage_pools_is_stored_and_outlives_a_new_size(tmp_path):
+    late, early, x = pyramid(downsample="after"), pyramid(downsample="before"), torch.randn(2, 3, 17, 21)
+    early.load_state_dict(late.state_dict())
+    translution.save(late, tmp_path)
+    assert_close(translution.resize(translution.load(tmp_path), image_size=300)(x), late(x))
+    assert not torch.allclose(early(x), late(x), atol=1e-3)
 
 
 def test_tables_are_resized_for_other_images():

@@ -148,6 +148,7 @@ class PyramidConfig(ModelConfig):
     classes: int
     stride: int  # of the stem. It and `stages` follow from the size if they are given as None.
     stages: int
+    downsample: str  # whether a stage pools "before" or "after" its first convolution. It too may be given as None.
     pool: str
     views: int
 
@@ -173,6 +174,10 @@ class PyramidConfig(ModelConfig):
         object.__setattr__(self, "stride", bounded_integer("stride", stride, most=16))
         stages = self.stages if self.stages is not None else min(6, max(2, int(math.log2(max(1, side / stride / 1.7)))))
         object.__setattr__(self, "stages", bounded_integer("stages", stages, least=2, most=12))
+        if self.downsample is None:  # the dearer way pays once a classifier of small photos nears its data's limit
+            late = self.dim > 128 and (rank, stride) == (2, 2) and self.pool != "none"
+            object.__setattr__(self, "downsample", "after" if late else "before")
+        one_of("downsample", self.downsample, ("before", "after"))
         object.__setattr__(self, "views", bounded_integer("views", self.views, most=2))
 
     @property

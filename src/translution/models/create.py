@@ -53,8 +53,10 @@ def create_model(
             every block's paper has one.
 
     Pyramid options:
-        image_size, channels, classes: as for a ViT. The size only decides the next two, and the mixers' grids.
+        image_size, channels, classes: as for a ViT. The size only decides the next three, and the mixers' grids.
         stride, stages: that of the stem, and how many maps follow. By default the last is 4 to 7 places a side.
+        downsample: a stage pools "before" or "after" its first convolution. "after" is dearer and generalises better,
+            and is the default of a classifier with a `dim` over 128 and a `stride` of 2 on two axes.
         pool: "both" (the default) adds the "mean" and the "max" of the last map. "none" adds a decoder, and gives
             logits for each pixel.
         views: 1. With 2 it also learns mirror images, through a head of their own, and answers with the mean of both.

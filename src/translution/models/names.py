@@ -30,6 +30,7 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
         "classes": 1000,
         "stride": None,
         "stages": None,
+        "downsample": None,
         "pool": "both",
         "views": 1,
     },

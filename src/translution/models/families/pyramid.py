@@ -33,7 +33,7 @@ class Pyramid(Model):
         for stage, (width, specs) in enumerate(zip(widths, config.plan, strict=True)):
             self.placed_at = len(self.blocks)  # in the end, the first block of the last stage
             self.blocks.append(
-                ConvBlock(widths[stage - 1], width, rank, halves=True)
+                ConvBlock(widths[stage - 1], width, rank, halves=config.downsample)
                 if stage
                 else Stem(config.channels, width, config.stride, rank)
             )

@@ -80,9 +80,9 @@ class Stem(nn.Module):
 
 
 class ConvBlock(nn.Module):
-    """A convolution, BatchNorm and GELU. One that `halves` the map pools it first, and any other is residual."""
+    """A convolution, BatchNorm and GELU. One that `halves` the map pools "before" or "after" it. Others are residual."""
 
-    def __init__(self, inputs: int, outputs: int, rank: int, *, halves: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, rank: int, *, halves: str | None = None) -> None:
         super().__init__()
         self.filters, self.norm, self.halves = Filters(inputs, outputs, rank), Norm(outputs), halves
 
@@ -90,7 +90,10 @@ class ConvBlock(nn.Module):
         nn.init.normal_(self.filters.weight, std=SPREAD)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.filters(max_pool(x, self.filters.rank))) if self.halves else self.norm(self.filters(x), x)
+        if not self.halves:
+            return self.norm(self.filters(x), x)
+        rank = self.filters.rank
+        return self.norm(max_pool(self.filters(x), rank) if self.halves == "after" else self.filters(max_pool(x, rank)))
 
 
 class MixerBlock(Block):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from translution.models.base import Model
+from translution.models.config import PyramidConfig
 from translution.training.optimizers.muon import hidden_matrices
 from translution.training.options import Recipe
 
@@ -10,10 +11,14 @@ from translution.training.options import Recipe
 RATES = {"embedding": 15.0, "ngrams": 4.0, "head": 1.25, "rest": 2.0}
 CLASSIFIER_RATES = {"embedding": 1.0, "ngrams": 0.15, "head": 1.0, "rest": 1.0}  # an encoder's embedding starts small
 CONVS2S_RATES = {"embedding": 3.0, "head": 1.25, "rest": 1.0}
-PYRAMID_RATES = {"head": 1.0, "mirror_head": 1.0, "rest": 1.0}
-PYRAMID_MOMENTUM = 0.8  # of Muon
 BETAS = (0.8, 0.99)
 TABLES = ("embedding", "ngrams")  # of which a step reads few rows
+
+
+def pyramid_rates(*, segments: bool) -> tuple[dict[str, float], float]:
+    """Its rates, and Muon's momentum."""
+    head, rest, momentum = (1.0, 1.0, 0.8) if segments else (0.4, 2.0, 0.9)
+    return {"head": head, "mirror_head": head, "rest": rest}, momentum
 
 
 def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
@@ -24,9 +29,10 @@ def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
         return _lean_groups(model, recipe, CONVS2S_RATES)
     if model.lean and getattr(model.config, "classes", None):
         return _lean_groups(model, recipe, CLASSIFIER_RATES)
-    if model.config.family == "pyramid":
-        matrices, *rest = _lean_groups(model, recipe, PYRAMID_RATES)
-        return [matrices | {"momentum": PYRAMID_MOMENTUM}, *rest]
+    if isinstance(model.config, PyramidConfig):
+        rates, momentum = pyramid_rates(segments=model.config.pool == "none")
+        matrices, *rest = _lean_groups(model, recipe, rates)
+        return [matrices | {"momentum": momentum}, *rest]
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
     return [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
