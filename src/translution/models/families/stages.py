@@ -80,7 +80,7 @@ class Stem(nn.Module):
 
 
 class ConvBlock(nn.Module):
-    """A convolution, BatchNorm and GELU. One that `halves` the map pools "before" or "after" it. Others are residual."""
+    """A convolution, BatchNorm and GELU. It is residual, unless it `halves` the map "before" or "after" it."""
 
     def __init__(self, inputs: int, outputs: int, rank: int, *, halves: str | None = None) -> None:
         super().__init__()
