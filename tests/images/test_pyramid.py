@@ -49,9 +49,12 @@ def test_the_kernels_follow_float64_and_reach_every_parameter(mixer, options, tm
     assert_close(*found, rtol=2e-3, atol=2e-3, check_dtype=False)
 
 
-@pytest.mark.parametrize(("pool", "widths"), [("both", [16, 32, 64, 128]), ("none", [32, 64, 96, 128])])
-def test_a_classifiers_stages_double_in_width_and_a_segmenters_grow_evenly(pool, widths):
-    maps = pyramid(64, dim=128, pool=pool).maps(torch.randn(1, 3, 64, 64))
+@pytest.mark.parametrize(
+    ("size", "pool", "widths"),
+    [(64, "both", [16, 32, 64, 128]), (32, "both", [32, 128, 256]), (64, "none", [32, 64, 96, 128])],
+)
+def test_a_classifiers_stages_double_in_width_and_a_segmenters_grow_evenly(size, pool, widths):
+    maps = pyramid(size, dim=widths[-1], pool=pool).maps(torch.randn(1, 3, size, size))
     assert [own.shape[-1] for own in maps] == widths
 
 
@@ -69,6 +72,14 @@ def test_where_a_stage_pools_is_stored_and_outlives_a_new_size(tmp_path):
     translution.save(late, tmp_path)
     assert_close(translution.resize(translution.load(tmp_path), image_size=300)(x), late(x))
     assert not torch.allclose(early(x), late(x), atol=1e-3)
+
+
+@pytest.mark.parametrize(("pool", "rows"), [("both", 1), ("none", 0)])
+def test_a_classifiers_mirror_image_lies_a_row_lower(pool, rows):
+    model, x, seen = pyramid(pool=pool, views=2), torch.randn(2, 3, 16, 16), []
+    model.blocks[0].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    model(x)
+    assert torch.equal(seen[0], x) and torch.equal(seen[1][:, :, rows:], x.flip(-1)[:, :, : 16 - rows])
 
 
 def test_tables_are_resized_for_other_images():

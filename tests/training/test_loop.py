@@ -65,6 +65,12 @@ def test_the_rate_may_stay_flat_and_then_fall_in_a_line():
     assert [rate(step, 10, recipe) for step in range(10)] == [1, 2, 2, 2, 2, 2, 2, 1.5, 1, 0.5]
 
 
+@pytest.mark.parametrize(("steps", "rest"), [(7, []), (9, [1.5, 1]), (12, [1.5, 1, 0.75, 0.5, 0.25])])
+def test_the_rate_follows_the_planned_steps_until_their_decay_is_half_over(steps, rest):
+    recipe = Recipe(lr=2.0, warmup=0.2, schedule="linear", decay=0.4, planned_steps=10)
+    assert [rate(step, steps, recipe) for step in range(steps)] == [1, 2, 2, 2, 2, 2, 2, *rest]
+
+
 @pytest.mark.parametrize("pieces", [2, 3, 4])
 def test_accumulation_gives_the_whole_batchs_gradient_with_unequal_token_counts(pieces):
     model = create_model("gpt-a", **tiny.MODEL, context=8, vocab=11, dtype=torch.float64)

@@ -34,7 +34,7 @@ READING = 5
 @pytest.fixture
 def clock(monkeypatch):
     """Reading takes 5 s, a step 1/16 s for each channel, and scoring 0.02 s an example."""
-    clock = SimpleNamespace(now=1.0, slowing=1)
+    clock = SimpleNamespace(now=1.0, slowing=1, after=0)
     clock.monotonic = clock.perf_counter = clock.process_time = lambda: clock.now
 
     def costing(work, seconds):
@@ -44,10 +44,13 @@ def clock(monkeypatch):
 
         return timed
 
+    def in_the_run(model, _):
+        return model.config.dim / 16 * (clock.slowing if clock.now > clock.after else 1)
+
     for module in (loop, forecast, pace, stopwatch):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(pace, "update", costing(step.update, lambda model, _: model.config.dim / 16))
-    monkeypatch.setattr(loop, "update", costing(step.update, lambda model, _: model.config.dim / 16 * clock.slowing))
+    monkeypatch.setattr(loop, "update", costing(step.update, in_the_run))
     monkeypatch.setattr(scoring, "count_targets", costing(step.count_targets, lambda targets: 0.02 * len(targets)))
     monkeypatch.setattr(budget, "open_for", costing(budget.open_for, lambda *_: READING))
     return clock
@@ -83,14 +86,16 @@ def test_a_time_that_reading_uses_up_still_gives_a_run(clock, words, tmp_path, c
     assert read_run(tmp_path)["steps"] == 1 and "so few steps are left" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("slowing", [0.7, 1.5])
-def test_a_run_keeps_its_time_and_stays_exact_when_the_pace_changes(clock, words, tmp_path, cli, slowing):
-    clock.slowing, options = slowing, {"time": 30, "context": 8, **SMALL}
+@pytest.mark.parametrize(("slowing", "after"), [(0.7, 0), (1.5, 0), (0.7, 17), (1.5, 17)])
+def test_a_run_keeps_its_time_and_stays_exact_when_the_pace_changes(clock, words, tmp_path, cli, slowing, after):
+    clock.slowing, clock.after, options = slowing, after, {"time": 30, "context": 8, **SMALL}
     train(words, tmp_path / "timed", **options | {"quiet": False})
     assert clock.now - 1 == pytest.approx(30, rel=0.05)
-    flags = cli("--version").err.partition("the pace has changed, so to repeat this run: ")[2].partition("\n")[0]
+    flags = cli("--version").err.rpartition("the pace has changed, so to repeat this run: ")[2].partition("\n")[0]
+    assert ("--planned-steps" in flags) == bool(after)
     cli("train", words, "--out", tmp_path / "again", *shlex.split(flags))
-    tiny.interrupt(words, tmp_path / "stopped", 22, **options)
+    clock.now = 1.0
+    tiny.interrupt(words, tmp_path / "stopped", read_run(tmp_path / "timed")["steps"] - 2, **options)
     train(words, tmp_path / "stopped", resume=True, **options)
     for other in ("again", "stopped"):
         tiny.assert_same_weights(tmp_path / "timed", tmp_path / other)

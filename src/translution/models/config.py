@@ -195,8 +195,10 @@ class PyramidConfig(ModelConfig):
         if self.pool == "none":
             shares = (0.25 + 0.75 * stage / (self.stages - 1) for stage in range(self.stages))
             return [min(self.dim, 16 * math.ceil(self.dim * share / 16)) for share in shares]
-        halved = (8 * math.ceil(self.dim / 2**back / 8) for back in range(self.stages - 1, 0, -1))
-        return [*(min(self.dim, max(16, width)) for width in halved), self.dim]
+        first, *halved = (8 * math.ceil(self.dim / 2**back / 8) for back in range(self.stages - 1, 0, -1))
+        if self.downsample == "after":  # the next stage's wide convolution then runs on this largest map too
+            first = min(first, max(32, first // 16 * 8))
+        return [*(min(self.dim, max(16, width)) for width in (first, *halved)), self.dim]
 
     @property
     def plan(self) -> list[tuple[MixerSpec, ...]]:

@@ -30,7 +30,7 @@ from translution.training.optimizers import Optimizer, make_optimizer
 from translution.training.options import MAX_STEPS, Execution, TrainOptions
 from translution.training.parallel import gather, materialise, replicate, share_buffers
 from translution.training.planning.budget import plan, plan_resumed
-from translution.training.planning.schedule import forgets, rate
+from translution.training.planning.schedule import foreseen, forgets, rate, turns
 from translution.training.planning.stopwatch import Stopwatch
 from translution.training.presets import from_keywords
 from translution.training.progress import Progress, tensorboard_writer
@@ -147,7 +147,7 @@ class _Training:
     stop: StopRequest
     saved: int  # steps in the checkpoint
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # as they were before a step that is under way
-    halfway: float = 0.0  # the steps' seconds, halfway to the decay
+    mark: tuple[int, float] = (0, 0.0)  # the step from which the pace is next taken, and the seconds until it
 
     def run(self) -> dict[str, Any]:
         """Takes the remaining steps. Returns the last validation metrics."""
@@ -194,7 +194,8 @@ class _Training:
                     if self.average:
                         self.average.update(at.step + 1)
                 at.step, self.buffers = at.step + 1, {}
-                if ngrams is not None and forgets(at.step, setup.steps, epoch, setup.begun_at):
+                length = foreseen(at.step, setup.steps, setup.options.recipe)
+                if ngrams is not None and forgets(at.step, length, epoch, setup.begun_at):
                     ngrams.weight.detach().zero_()
                 self.progress.trained(at.step, loss=loss, lr=lr, grad_norm=norm, seconds=at.clock.seconds)
 
@@ -217,14 +218,14 @@ class _Training:
         return metrics
 
     def _reviewed(self) -> RunSetup:
-        """Just before the rate decays, a timed run checks the pace of its later steps, and may take more or fewer."""
+        """As the decay begins, and halfway through it, a timed run checks its pace and may take more or fewer steps."""
         setup, at, recipe = self.setup, self.at, self.setup.options.recipe
-        flat = round((1 - (recipe.decay or 0)) * setup.steps)
-        if at.step == flat // 2:
-            self.halfway = at.clock.seconds
-        elif setup.forecast and at.step == flat < setup.steps:
-            pace = (at.clock.seconds - self.halfway) / (flat - flat // 2)
-            if values := setup.forecast.revised(recipe, flat, pace):
+        checks = turns(setup.steps, recipe)
+        if at.step == checks[0] // 2:
+            self.mark = at.step, at.clock.seconds
+        elif setup.forecast and at.step in checks and at.step < setup.steps:
+            (step, seconds), self.mark = self.mark, (at.step, at.clock.seconds)
+            if values := setup.forecast.revised(recipe, at.step, (at.clock.seconds - seconds) / (at.step - step)):
                 self.setup = setup = setup.revised(**values)
                 self.record |= {"options": setup.identity()["options"], "steps": setup.steps}
                 with self.world.together():

@@ -105,6 +105,9 @@ class Recipe:
     """How the rate decays towards zero. Unset: linear; with the paper's models, cosine."""
     decay: float | None = None
     """Share of the steps, at the end, for that decay. Before it the rate is flat. The paper's models take 1."""
+    planned_steps: int | None = None
+    """Until the decay is half over, take the rates of a run of this many steps; then fall in a line to the end. --time
+    sets it when the pace changes late. Unset: --steps."""
     weight_decay: float | None = None
     """Decoupled weight decay, on matrices and tables. The paper's models take 0.05."""
     clip: float | None = None
@@ -125,8 +128,9 @@ class Recipe:
     """Stop after this many validations in a row that do not improve --metric. Unset: never."""
 
     def __post_init__(self) -> None:
-        _check_fields(self, steps=1, epoch_size=1, batch_size=1, average=0, seed=0, patience=1)
-        for name, most in (("steps", MAX_STEPS), ("batch_size", MAX_BATCH), ("seed", 2**63 - 1)):
+        _check_fields(self, steps=1, planned_steps=1, epoch_size=1, batch_size=1, average=0, seed=0, patience=1)
+        limits = {"steps": MAX_STEPS, "planned_steps": MAX_STEPS, "batch_size": MAX_BATCH, "seed": 2**63 - 1}
+        for name, most in limits.items():
             if (getattr(self, name) or 0) > most:
                 raise ValueError(f"{name} must be at most {most:,}, got {getattr(self, name)}")
         if self.time is not None:

@@ -50,7 +50,8 @@ class RunSetup:
         options, steps = self.options.updated(**values), values["steps"]
         repeated_by = self.repeated_by and self.repeated_by.updated(**values)
         every = self.eval_every if options.execution.eval_every else steps
-        return replace(self, options=options, steps=steps, eval_every=every, repeated_by=repeated_by, forecast=None)
+        left = None if options.recipe.planned_steps else self.forecast
+        return replace(self, options=options, steps=steps, eval_every=every, repeated_by=repeated_by, forecast=left)
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one, as JSON holds it."""

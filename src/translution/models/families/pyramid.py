@@ -94,10 +94,10 @@ class Pyramid(Model):
         else:
             if self.training:
                 half = (len(images) + int(torch.randint(2, ()))) // 2
-                features = self.features(torch.cat([images[:half], images[half:].flip(-1)]))
+                features = self.features(torch.cat([images[:half], self._mirrored(images[half:])]))
                 plain, mirrored = features.split([half, len(images) - half])
             else:
-                plain, mirrored = self.features(images), self.features(images.flip(-1))
+                plain, mirrored = self.features(images), self.features(self._mirrored(images))
             both = (
                 self._logits(self.head, plain),
                 self._logits(self.mirror_head, mirrored.flip(-2) if dense else mirrored),
@@ -138,6 +138,10 @@ class Pyramid(Model):
 
     def _call(self, block: nn.Module, x: Tensor) -> Tensor:
         return block(x)
+
+    def _mirrored(self, images: Tensor) -> Tensor:
+        """A classifier's second view also lies a row lower, so that it meets the strides elsewhere on both axes."""
+        return images.flip(-1) if self.config.pool == "none" or images.ndim == 3 else images.flip(-1).roll(1, -2)
 
     def _placed(self, x: Tensor) -> Tensor:
         """Adds a learned multiple of each coordinate, from −1 to 1, since an answer may depend on where a thing is."""

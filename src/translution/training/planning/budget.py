@@ -54,7 +54,7 @@ def plan(source: Source, options: TrainOptions, world: World, began: float) -> R
     values, forecast = _fitting(rehearsal, budget, most)
     values |= {"time": budget.seconds} if values["steps"] < most else {}
     setup = _timed(make_setup(setup.data, setup.options.updated(**values)), options)
-    if "time" in values and recipe.warmup is None and recipe.decay is None:
+    if "time" in values and (recipe.warmup, recipe.decay, recipe.planned_steps) == (None, None, None):
         setup = replace(setup, forecast=forecast)
     if recipe.time is None:
         length = "about five minutes" if "time" in values else "less than the usual five minutes, as the data is small"

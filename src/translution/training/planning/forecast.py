@@ -1,9 +1,10 @@
-"""A timed run's end, as foreseen from its pace, and the one chance to move it."""
+"""A timed run's end, as foreseen from its pace, and how to move it."""
 
 import time
 from dataclasses import dataclass
 from typing import Any
 
+from translution.training.planning.schedule import turns
 from translution.training.world import World
 
 TOLERANCE = 0.05  # of the budget
@@ -31,7 +32,7 @@ class Forecast:
         return max(1, int((self.budget.left() - self.last) / (pace + self.each)))
 
     def revised(self, recipe: Any, step: int, pace: float) -> dict[str, Any]:
-        """The options that keep the time, if those of `recipe` would not. The decay must not have begun by `step`.
+        """The options that keep the time, if those of `recipe` would not. `step` is one of the schedule's `turns`.
 
         Under them every earlier step has the rate that it had, so the run is the one that they would have given.
         """
@@ -39,5 +40,7 @@ class Forecast:
         steps = min(self.most, step + self.steps(pace))
         if abs(steps - recipe.steps) * (pace + self.each) < TOLERANCE * self.budget.seconds:
             return {}
+        if step > turns(recipe.steps, recipe)[0]:
+            return {"steps": steps, "planned_steps": recipe.steps}
         shares = {"warmup": round(recipe.warmup * recipe.steps) / steps, "decay": min(recipe.decay, 1 - step / steps)}
         return {"steps": steps} | {name: round(share, len(str(steps)) + 1) for name, share in shares.items()}
