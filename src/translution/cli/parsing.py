@@ -1,5 +1,6 @@
 """From a command's arguments to its dataclass of options, through tyro."""
 
+import difflib
 import io
 import re
 from collections.abc import Sequence
@@ -42,8 +43,9 @@ def _unboxed(box: str) -> str:
     rows = re.sub(r"\x1b\[[0-9;]*m", "", box).splitlines()[1:]  # after the title
     text = " ".join(word for row in rows for word in row.strip(" │╰╯").split())
     cause = next(filter(str.strip, re.split(r"[─-]{8,}|Got errors:", text)), "wrong arguments")
-    meant = re.search(r"Perhaps you meant: (--[\w-]+)", text)
-    return cause.strip(" .") + (f"; did you mean {meant[1]}?" if meant else "")
+    typed, offered = (re.findall(r"--\w[\w-]*", own) for own in (cause, text.partition("Perhaps you meant:")[2]))
+    meant = difflib.get_close_matches(typed[0], offered, n=1, cutoff=0) if typed else []
+    return cause.strip(" .") + (f"; did you mean {meant[0]}?" if meant else "")
 
 
 def _size_rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[tuple[int, ...]] | None:
