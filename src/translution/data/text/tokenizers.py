@@ -22,8 +22,9 @@ GPT2 = "openai-community/gpt2"
 END = "<|endoftext|>"
 _END_TOKENS = (END, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _MAX_META_BYTES = 2**24
-_PIECES_AT_ONCE = 16
+_PIECES_AT_ONCE, _WINDOWS_AT_ONCE = 16, 8
 _WINDOW, _MARGIN = 2**15, 2**10  # characters
+_Window = tuple[str, int, int]  # a text, and where its own part begins and ends
 
 
 class Encoded(NamedTuple):
@@ -198,21 +199,24 @@ class HuggingFace(Tokenizer):
 
         A tokenizer treats the ends of its input specially, as by prepending a space. The margins take that.
         """
-        windows, anchor, expected = _windows(pieces), 0, None
-        while batch := list(islice(windows, _PIECES_AT_ONCE)):
-            encodings = _encoded(self._inner.encode_batch, [text for text, _, _ in batch])
-            for (text, begin, end), encoding in zip(batch, encodings, strict=True):
-                starts = [start for start, _ in encoding.offsets]
-                if expected is not None and expected not in starts:
-                    # In a long run, such as of digits, tokens depend on where it is entered: enter at a token's start.
-                    (encoding,) = _encoded(self._inner.encode_batch, [text[anchor:]])
-                    starts = [anchor + start for start, _ in encoding.offsets]
-                first, last = bisect_left(starts, begin), bisect_left(starts, end)
-                edges = [*starts, len(text)][first : last + 1]
-                yield Encoded(np.array(encoding.ids[first:last], self.dtype), _sizes(text, edges, whole=not begin))
-                origin = end - _MARGIN  # of the next window
-                expected = starts[last] - origin if last < len(starts) else None
-                anchor = 0 if expected is None else starts[bisect_left(starts, origin)] - origin
+        anchor, expected = 0, None
+        for (text, begin, end), encoding in self._with_encodings(_windows(pieces)):
+            starts = [start for start, _ in encoding.offsets]
+            if expected is not None and expected not in starts:
+                # In a long run, such as of digits, tokens depend on where it is entered: enter at a token's start.
+                (encoding,) = _encoded(self._inner.encode_batch, [text[anchor:]])
+                starts = [anchor + start for start, _ in encoding.offsets]
+            first, last = bisect_left(starts, begin), bisect_left(starts, end)
+            edges = [*starts, len(text)][first : last + 1]
+            yield Encoded(np.array(encoding.ids[first:last], self.dtype), _sizes(text, edges, whole=not begin))
+            origin = end - _MARGIN  # of the next window
+            expected = starts[last] - origin if last < len(starts) else None
+            anchor = 0 if expected is None else starts[bisect_left(starts, origin)] - origin
+
+    def _with_encodings(self, windows: Iterator[_Window]) -> Iterator[tuple[_Window, Any]]:
+        """An encoding takes over 100 bytes a token, so each batch of them is freed before the next is made."""
+        while batch := list(islice(windows, _WINDOWS_AT_ONCE)):
+            yield from zip(batch, _encoded(self._inner.encode_batch, [text for text, _, _ in batch]), strict=True)
 
 
 def _encoded(encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
@@ -228,8 +232,8 @@ def _sizes(text: str, edges: Sequence[int], *, whole: bool) -> np.ndarray:
     return np.diff(firsts[[0, *edges[1:]] if whole else edges])
 
 
-def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
-    """Texts that overlap by two margins, and where each one's own part begins and ends."""
+def _windows(pieces: Iterable[str]) -> Iterator[_Window]:
+    """Texts that overlap by two margins."""
     text, begin = "", 0
     for piece in pieces:
         text += piece
