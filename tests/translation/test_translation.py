@@ -18,6 +18,7 @@ from translution import create_model
 from translution.data.batches import TrainBatches
 from translution.data.options import DataOptions
 from translution.data.pipeline import open_data
+from translution.layers.cross import Source
 
 LANGUAGES = {"source": "en", "target": "fr"}
 MODELS = [("seq2seq-a", None), ("convs2s-a", None), ("seq2seq-a", "attention"), ("seq2seq-a", "conv*2+alpha+lightconv")]
@@ -61,6 +62,18 @@ def test_the_loss_is_the_smoothed_cross_entropy_and_no_logit_reads_the_future(na
     assert_close(loss := model(source, ids, targets=targets, smoothing=0.1), expected)
     assert_close(model(source, ids[:, :3]), logits[:, :3])
     assert all(own.any() for own in torch.autograd.grad(loss, [*model.parameters()]))
+
+
+def test_cross_attention_weighs_neighbours_and_offsets_as_defined():
+    cross, x, states = model_of("seq2seq-a").blocks[-1].cross, *torch.randn(2, 40, 16, dtype=torch.float64)
+    both = F.pad(cross.proj(states), (0, 0, 1, 1))
+    both = both[1:-1] + 4 * sum(both[2 - row :][:40] * weight for row, weight in enumerate(cross.near_weight))
+    q, k, v = (own.view(40, 2, 8).transpose(0, 1) for own in (cross.query(cross.norm(x)), *both.chunk(2, 1)))
+    offsets = torch.tensor([[min(32, max(-32, key - query)) for key in range(40)] for query in range(40)])
+    scores = F.layer_norm(q, [8]) @ F.layer_norm(k, [8]).mT / 8**0.5 + 4 * cross.offset_scores[:, offsets + 32]
+    expected = x + cross.out((scores.softmax(2) @ v).transpose(0, 1).flatten(1))
+    assert_close(cross(x[None], Source(states[None], None), None)[0], expected)
+    assert_close(cross(x[None, 35:], Source(states[None], None, start=35), None)[0], expected[35:])
 
 
 def test_convs2s_follows_the_papers_equations():

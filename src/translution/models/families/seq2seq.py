@@ -27,6 +27,7 @@ class Seq2Seq(TextModel):
     config: Seq2SeqConfig
 
     def __init__(self, config: Seq2SeqConfig, *, backend: str = "auto") -> None:
+        self._backend = backend
         super().__init__(config, causal=True, backend=backend)
         self.source_norm = make_norm(self.mixers[0].layout, config.dim, self.lean)
         self.head = nn.Linear(config.dim, config.vocab, bias=False)
@@ -43,7 +44,7 @@ class Seq2Seq(TextModel):
     def _block(self, mixer: Any, layout: Any) -> Block:
         config = self.config
         norm = make_norm(layout, config.dim, self.lean)
-        cross = CrossAttention(config.dim, config.heads, config.head_dim, norm, config.dropout)
+        cross = CrossAttention(config.dim, config.heads, config.head_dim, norm, config.dropout, self._backend)
         options: Any = {
             "mlp_dim": config.mlp_dim,
             "dropout": config.dropout,
@@ -80,16 +81,17 @@ class Seq2Seq(TextModel):
             cache.source = self._encoded(source, mask)._replace(projected={} if cache.layers else None)
         blocks = self._blocks()[self.config.depth // 2 :]
         layers: list[Cache | None] = [*cache.layers] or [None] * len(blocks)
+        encoded = cache.source._replace(start=layers[0].seen if layers[0] else 0)
         first = self.dropout(self._look_up(ids, None, None, layers[0]))
         x = self._into_decoder(first)
         for block, layer in zip(blocks, layers, strict=True):
-            x = block(x, cache=layer, first=first, source=cache.source)
-        x = self.norm(x)
+            x = block(x, cache=layer, first=first, source=encoded)
+        x, head = self.norm(x), self._head_weight()
         if targets is None:
-            return self.head(x)
-        loss = linear_cross_entropy(x, self.head.weight, targets)
+            return nn.functional.linear(x, head)
+        loss = linear_cross_entropy(x, head, targets)
         if smoothing:  # the even share's loss exceeds the target's by how far its logit stands above the mean
-            above = nn.functional.embedding(targets.clamp(min=0), self.head.weight) - self.head.weight.mean(0)
+            above = nn.functional.embedding(targets.clamp(min=0), head) - head.mean(0)
             loss = loss + smoothing * ((x * above).sum(2) * (targets >= 0)).sum()
         return loss
 
@@ -137,6 +139,10 @@ class Seq2Seq(TextModel):
     def _into_decoder(self, x: Tensor) -> Tensor:
         return x
 
+    def _head_weight(self) -> Tensor:
+        """With a share of the embedding, so that a word's rows learn from each other."""
+        return self.head.weight.add(self.embedding.weight, alpha=(2 * self.config.dim) ** -0.5)
+
 
 class ConvSeq2Seq(Seq2Seq):
     """ConvS2S (Gehring et al., arXiv 1705.03122): gated convolutions, with attention in each decoder layer."""
@@ -174,3 +180,6 @@ class ConvSeq2Seq(Seq2Seq):
 
     def _into_decoder(self, x: Tensor) -> Tensor:
         return self.into_decoder(x)
+
+    def _head_weight(self) -> Tensor:
+        return self.head.weight

@@ -4,13 +4,14 @@ from typing import Any
 
 from translution.models.base import Model
 from translution.models.config import PyramidConfig
-from translution.training.optimizers.muon import hidden_matrices
+from translution.training.optimizers.muon import MOMENTUM, hidden_matrices
 from translution.training.options import Recipe
 
 # An lm's rates, as multiples of that of its blocks' matrices. The scheme is modded-nanogpt's and nanochat's.
 RATES = {"embedding": 15.0, "ngrams": 4.0, "head": 1.25, "rest": 2.0}
 CLASSIFIER_RATES = {"embedding": 1.0, "ngrams": 0.15, "head": 1.0, "rest": 1.0}  # an encoder's embedding starts small
 CONVS2S_RATES = {"embedding": 3.0, "head": 1.25, "rest": 1.0}
+TRANSLATOR_MOMENTUM = 0.9
 BETAS = (0.8, 0.99)
 TABLES = ("embedding", "ngrams")  # of which a step reads few rows
 
@@ -23,22 +24,24 @@ def pyramid_rates(*, segments: bool) -> tuple[dict[str, float], float]:
 
 def parameter_groups(model: Model, recipe: Recipe) -> list[dict[str, Any]]:
     """Groups for `Optimizer`."""
-    if model.lean and model.config.family in ("gpt", "seq2seq"):
+    if model.lean and model.config.family == "gpt":
         return _lean_groups(model, recipe, RATES)
+    if model.lean and model.config.family == "seq2seq":
+        return _lean_groups(model, recipe, RATES, TRANSLATOR_MOMENTUM)
     if model.config.family == "convs2s":
-        return _lean_groups(model, recipe, CONVS2S_RATES)
+        return _lean_groups(model, recipe, CONVS2S_RATES, TRANSLATOR_MOMENTUM)
     if model.lean and getattr(model.config, "classes", None):
         return _lean_groups(model, recipe, CLASSIFIER_RATES)
     if isinstance(model.config, PyramidConfig):
-        rates, momentum = pyramid_rates(segments=model.config.pool == "none")
-        matrices, *rest = _lean_groups(model, recipe, rates)
-        return [matrices | {"momentum": momentum}, *rest]
+        return _lean_groups(model, recipe, *pyramid_rates(segments=model.config.pool == "none"))
     decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
     return [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
 
 
-def _lean_groups(model: Model, recipe: Recipe, rates: dict[str, float]) -> list[dict[str, Any]]:
+def _lean_groups(
+    model: Model, recipe: Recipe, rates: dict[str, float], momentum: float = MOMENTUM
+) -> list[dict[str, Any]]:
     """Only the matrices decay."""
     matrices = dict(hidden_matrices(model))
     parts: dict[str, list[Any]] = {}
@@ -49,4 +52,5 @@ def _lean_groups(model: Model, recipe: Recipe, rates: dict[str, float]) -> list[
     adam = {"betas": BETAS, "eps": 1e-10, "weight_decay": 0.0}  # a rare token's gradients are tiny
     rest = {"params": parts.pop("rest"), "rate": rates["rest"], "betas": BETAS, "weight_decay": 0.0}
     groups = [adam | {"params": own, "rate": rates[part], "rowwise": part in TABLES} for part, own in parts.items()]
-    return [{"params": [*matrices], "betas": BETAS, "weight_decay": recipe.weight_decay}, rest, *groups]
+    hidden = {"params": [*matrices], "betas": BETAS, "momentum": momentum, "weight_decay": recipe.weight_decay}
+    return [hidden, rest, *groups]

@@ -118,21 +118,21 @@ SEGMENTER = Rule(
     by_length=lambda values, steps, epochs: {"shift": 0.0625, "zoom": 0.25 if epochs < 10 else 0.5},
 )
 SEQ2SEQ = Rule(
-    {**_MUON, "model": "seq2seq-a", "weight_decay": 0.1, "clip": 0.0, "smoothing": 0.1},
+    {**_MUON, "model": "seq2seq-a", "weight_decay": 0.2, "clip": 0.0, "smoothing": 0.1},
     (
-        _size(64, 2, 2, 32, 0.008),
-        _size(96, 4, 3, 64, 0.006, 500, 3000),
-        _size(128, 4, 4, 64, 0.005, 900, 10_000),
-        _size(128, 4, 4, 128, 0.005, 3000, 10_000),
-        _size(192, 6, 6, 128, 0.004, 4000, 20_000),
+        _size(64, 2, 2, 32, 0.01, mlp_dim=128),
+        _size(96, 4, 3, 64, 0.009, 500, 3000, mlp_dim=192),
+        _size(128, 4, 4, 64, 0.007, 800, 10_000, mlp_dim=256),
+        _size(128, 4, 4, 128, 0.007, 3000, 10_000, mlp_dim=256),
+        _size(192, 6, 6, 128, 0.005, 4000, 20_000, mlp_dim=384),
         _size(256, 6, 4, 256, 0.003, 6000, 100_000),
         _size(512, 12, 8, 512, 0.002, 20_000, 1_000_000),
     ),
     usual=2,
     epochs=20,
     fewest_steps=500,
-    by_length=lambda values, steps, epochs: {"dropout": 0.0 if epochs < 4 else 0.1 if epochs < 15 else 0.2},
-    vocab=lambda size, seconds: _vocab(size // 256, 4096 if seconds < 3600 else 8192),
+    by_length=lambda values, steps, epochs: {"dropout": 0.0 if epochs < 3 else 0.1 if epochs < 15 else 0.2},
+    vocab=lambda size, seconds: _vocab(size // 256, 4096 if seconds < 100 else 8192 if seconds < 3600 else 16_384),
 )
 POINTS = Rule(  # with batches in points
     {**_MUON, "model": "points-a", "decay": 0.8, "weight_decay": 0.02},
