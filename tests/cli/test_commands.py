@@ -7,6 +7,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -190,11 +191,18 @@ def test_a_mistake_is_one_line_that_names_its_cause(command, status, cause, cli,
 
 
 def test_running_out_of_memory_is_one_line_but_a_fault_keeps_its_traceback(cli, monkeypatch):
-    monkeypatch.setattr(train_command, "run", lambda options: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(train_command, "run", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert re.fullmatch(".*out of memory.*--accumulate.*\n", cli("train", "data", "--out", "run", status=1).err)
-    monkeypatch.setattr(train_command, "run", lambda options: torch.zeros(2) @ torch.zeros(3))
+    monkeypatch.setattr(train_command, "run", lambda *_: torch.zeros(2) @ torch.zeros(3))
     with pytest.raises(RuntimeError):
         main(["train", "data", "--out", "run"])
+
+
+def test_the_time_of_a_run_begins_before_anything_is_imported_for_it(monkeypatch):
+    moments = []
+    monkeypatch.setattr("translution.cli._import_plugins", lambda: moments.append(time.monotonic()))
+    monkeypatch.setattr(train_command, "run", lambda options, began: moments.append(began))
+    assert main(["train", "data", "--out", "run"]) == 0 and moments[1] <= moments[0]
 
 
 def test_help_imports_neither_torch_nor_numpy():
@@ -229,7 +237,7 @@ def test_training_flushes_denormals_on_every_thread_of_its_own_process(call, lef
 import sys, torch
 from translution.cli import main, train
 torch.set_num_threads(2)
-train.run = lambda options: print(int((torch.full((2**18,), 1e-30) * 1e-10).view(torch.int32).count_nonzero()))
+train.run = lambda *_: print(int((torch.full((2**18,), 1e-30) * 1e-10).view(torch.int32).count_nonzero()))
 {call}
 """
     done = subprocess.run(

@@ -2,11 +2,13 @@
 
 A command is a module here with a dataclass `Options` and a function `run(options)`, and optionally its own
 `parse(args)`. It imports torch only inside `run`, so that help and mistakes in flags are answered at once.
+`train` is also told when the command began.
 """
 
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -61,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(args: list[str], *, owns_process: bool) -> None:
+    began = time.monotonic()
     if not args or args[0] in ("-h", "--help"):
         print(_help())
     elif args[0] == "--version":
@@ -76,7 +79,7 @@ def _dispatch(args: list[str], *, owns_process: bool) -> None:
         options = own(args[1:]) if own else parse(command.Options, args[0], args[1:])
         if owns_process and args[0] in ("train", "compare"):
             _flush_denormals()
-        command.run(options)
+        command.run(options, *[began] * (args[0] == "train"))
 
 
 def _flush_denormals() -> None:

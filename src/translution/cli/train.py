@@ -1,7 +1,6 @@
 """`translution train`."""
 
 import shlex
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,12 +32,12 @@ def parse(args: Sequence[str]) -> Options:
     return parsing.parse(Options, "train", args, default=given.updated(**defaults), sizes=True) if defaults else given
 
 
-def run(options: Options) -> None:
-    began = time.monotonic() - _START_AND_EXIT  # those, and importing PyTorch, count towards --time
+def run(options: Options, began: float) -> None:
+    """--time counts from `began`, by `time.monotonic`, which is before plugins and PyTorch are imported."""
     from translution.tasks.metrics import describe
     from translution.training.loop import fit
     from translution.training.world import is_first
 
-    metrics = fit(options.data, options.out, options, began)
+    metrics = fit(options.data, options.out, options, began - _START_AND_EXIT)
     if is_first():
         print(f"validation {describe(metrics)}; the run is in {printable(shlex.quote(options.out))}")
