@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from translution.training.planning.rule import Rule, Size, Values
@@ -28,6 +29,10 @@ def _lm_by_length(values: Values, steps: int, epochs: float) -> Values:
 def _encoder_by_length(values: Values, steps: int, epochs: float) -> Values:
     surplus = min(epochs / 3, steps / 300)
     return {"dropout": 0.1, "lr": float(f"{values['lr'] / math.sqrt(surplus):.2g}")} if surplus > 1.5 else {}
+
+
+def _translator_by_length(undropped: float, values: Values, steps: int, epochs: float) -> Values:
+    return {"dropout": 0.0 if epochs < undropped else 0.1 if epochs < 15 else 0.2}
 
 
 def _potential_by_length(values: Values, steps: int, epochs: float) -> Values:
@@ -131,9 +136,10 @@ SEQ2SEQ = Rule(
     usual=2,
     epochs=20,
     fewest_steps=500,
-    by_length=lambda values, steps, epochs: {"dropout": 0.0 if epochs < 3 else 0.1 if epochs < 15 else 0.2},
+    by_length=partial(_translator_by_length, 3),
     vocab=lambda size, seconds: _vocab(size // 256, 4096 if seconds < 100 else 8192 if seconds < 3600 else 16_384),
 )
+CONVS2S = replace(SEQ2SEQ, by_length=partial(_translator_by_length, 6))  # its dropout is on each convolution's input
 POINTS = Rule(  # with batches in points
     {**_MUON, "model": "points-a", "decay": 0.8, "weight_decay": 0.02},
     (

@@ -4,7 +4,17 @@ from typing import Any
 
 from translution.models.names import MODELS
 from translution.training.options import Architecture, TrainOptions, seconds_in
-from translution.training.planning.recipes import ENCODER, LM, POINTS, POTENTIAL, PYRAMID, SEGMENTER, SEQ2SEQ, VIT
+from translution.training.planning.recipes import (
+    CONVS2S,
+    ENCODER,
+    LM,
+    POINTS,
+    POTENTIAL,
+    PYRAMID,
+    SEGMENTER,
+    SEQ2SEQ,
+    VIT,
+)
 from translution.training.planning.rule import Rule, Values
 
 DEFAULT_SECONDS = 300
@@ -16,7 +26,7 @@ _SHAPE = {*vars(Architecture()), "context"} - {"dropout"}  # what a model that i
 
 # By a kind of data's `best`, or else by the family that reads it.
 BEST = {
-    "convs2s": SEQ2SEQ,
+    "convs2s": CONVS2S,
     "gpt": LM,
     "encoder": ENCODER,
     "vit": VIT,
@@ -27,7 +37,7 @@ BEST = {
     "potential": POTENTIAL,
 }
 # By the start of a model's name. Any other that is named gets the paper's recipe.
-OWN = {"lm": LM, "pyramid": PYRAMID, "seq2seq": SEQ2SEQ, "convs2s": SEQ2SEQ, "points": POINTS}
+OWN = {"lm": LM, "pyramid": PYRAMID, "seq2seq": SEQ2SEQ, "convs2s": CONVS2S, "points": POINTS}
 
 
 def rule_for(architecture: Architecture, family: str, best: str = "", saved: Values | None = None) -> Rule:
