@@ -108,6 +108,8 @@ class Backbone(Pyramid):
         like: Any = {"device": self.ramps.device, "dtype": self.ramps.dtype}
         width = self.num_features * self.global_pool.feat_mult()
         self.head = nn.Linear(width, num_classes, **like) if num_classes else nn.Identity()
+        for module in (self.global_pool, self.head):
+            module.train(self.training)
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         return {"stem": r"^blocks\.0\.", "blocks": r"^blocks\.(\d+)"}

@@ -177,6 +177,7 @@ def test_timm_gives_its_features_and_its_head():
     assert_close(torch.jit.script(model)(x), model(x), rtol=1e-4, atol=1e-4)
     model.reset_classifier(0, "")
     assert model(x).shape == (2, model.num_features, 2, 3)
+    assert not any(module.training for module in model.modules())
     for indices in ((0, 1, 2, 3), (0, 2)):
         backbone = timm.create_model(name, features_only=True, in_chans=1, out_indices=indices)
         info, maps = backbone.feature_info, backbone(x)
