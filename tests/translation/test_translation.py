@@ -19,6 +19,7 @@ from translution.data.batches import TrainBatches
 from translution.data.options import DataOptions
 from translution.data.pipeline import open_data
 from translution.layers.cross import Source
+from translution.tasks.translation import Translation
 
 LANGUAGES = {"source": "en", "target": "fr"}
 MODELS = [("seq2seq-a", None), ("convs2s-a", None), ("seq2seq-a", "attention"), ("seq2seq-a", "conv*2+alpha+lightconv")]
@@ -208,3 +209,18 @@ def test_a_run_resumes_exactly_and_compare_ranks_by_bleu(tmp_path):
         data, tmp_path / "compared", mixers=["near"], metric="bleu", heads=2, seeds=1, **options
     )
     assert [(entry["error"], entry["runs"][0]["val"]["bleu"] >= 0) for entry in results["entries"]] == [(None, True)]
+
+
+@pytest.mark.parametrize(
+    ("output", "reference", "tokenizer"),
+    [
+        ("a b c d e f g h i x", "a b c d e f g h i 北", "13a"),
+        ("一只黑色的狗在草地跳", "一只黑色的狗在草地跑", "zh"),
+        ("黒い犬が草の上を走れ", "黒い犬が草の上を走る", "char"),
+        ("แมวนอนกลาย", "แมวนอนกลาง", "char"),
+    ],
+)
+def test_bleu_finds_the_units_of_a_script_with_no_spaces(output, reference, tokenizer):
+    scores = Translation("token").compared([output], [reference])
+    assert f"|tok:{tokenizer}|" in scores["bleu_signature"]
+    assert scores["bleu"] == pytest.approx(100 * (9 / 10 * 8 / 9 * 7 / 8 * 6 / 7) ** 0.25)
