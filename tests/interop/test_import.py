@@ -8,26 +8,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from stand_ins import authors_state
 from translution import load
 from translution.cli import main
-
-
-def authors_state(family, dim=128):
-    """Random weights for one block of plain attention, under the authors' names."""
-    shapes = {"transformer.layers.0.0.to_qkv.weight": (3 * dim, dim)}
-    block = {"0.norm": (dim,), "0.to_out.0": (dim, dim), "1.net.0": (dim,), "1.net.1": (8, dim), "1.net.4": (dim, 8)}
-    modules = {"transformer.norm": (dim,), **{f"transformer.layers.0.{key}": shape for key, shape in block.items()}}
-    if family == "vit":
-        stem = {1: (48,), 2: (dim, 48), 3: (dim,)}
-        modules |= {"mlp_head": (3, dim), **{f"to_patch_embedding.{key}": shape for key, shape in stem.items()}}
-        shapes |= {"cls_token": (1, 1, dim), "pos_embedding": (1, 5, dim)}
-    else:
-        modules["norm"] = (dim,)
-        shapes |= {"wte.weight": (256, dim), "wpe.weight": (6, dim), "output_head.weight": (256, dim)}
-        shapes["transformer.layers.0.0.causal_mask"] = (6, 6)
-    for name, shape in modules.items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    return {key.removesuffix("_mask"): torch.randn(shape) * 0.3 for key, shape in shapes.items()}
 
 
 @pytest.fixture

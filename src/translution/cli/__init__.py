@@ -18,11 +18,11 @@ from translution.display import printable
 # name: (module, summary)
 COMMANDS = {
     "demo": ("demo", "Train small models on moving digits, and draw the result."),
-    "train": ("train", "Train a model on images, volumes, sequences, molecules or text."),
+    "train": ("train", "Fit a model to your text, translations, images, sequences or molecules, and to your minutes."),
     "evaluate": ("evaluate", "Score a run on a split of some data."),
-    "predict": ("predict", "Label new images, volumes, sequences, molecules or texts with a run."),
-    "generate": ("generate", "Continue a text with a run."),
-    "export": ("export", "Write a run as one ONNX file."),
+    "predict": ("predict", "Label, segment or translate new examples with a run."),
+    "generate": ("generate", "Continue or translate a text with a run."),
+    "export": ("export", "Write a run as one ONNX file, or as a folder for Hugging Face's tools."),
     "compare": ("compare", "Train several mixers alike on your data, and say which is best."),
     "inspect": ("inspect", "Draw a run's curves, attention maps and tables."),
     "bench": ("bench", "Check the layers, then time them beside attention."),

@@ -16,7 +16,7 @@ _START_AND_EXIT = 1.0  # seconds of Python's own
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions):
-    """Train a model on images, volumes, sequences or text. The data decides the task."""
+    """Train a model on text, translations, images, volumes, sequences or molecules. The data decides the task."""
 
     data: Positional[str]
     """Class folders of images, IDX files, 'mnist', an .npz file, text files, a CSV, TSV, JSONL or Parquet table
