@@ -41,6 +41,10 @@ def authors_state(family, dim=128, patch=4):
     return {key.removesuffix("_mask"): torch.randn(shape) * 0.3 for key, shape in shapes.items()}
 
 
+def idx_bytes(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+
+
 def sentences(rng, count):
     return [" ".join(rng.choice(WORDS, rng.integers(4, 12))) for _ in range(count)]
 
@@ -64,9 +68,9 @@ def write_images(rng, root):
     )
     (root / "mnist").mkdir()
     for split in ("train", "t10k"):
-        digits = struct.pack(">4i", 2051, 40, 28, 28) + rng.bytes(40 * 28 * 28)
+        digits = idx_bytes(rng.integers(256, size=(40, 28, 28)))
         (root / "mnist" / f"{split}-images-idx3-ubyte").write_bytes(digits)
-        (root / "mnist" / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 40) + bytes(range(10)) * 4)
+        (root / "mnist" / f"{split}-labels-idx1-ubyte").write_bytes(idx_bytes(np.arange(40) % 10))
     torch.save({"state_dict": authors_state("vit", patch=112)}, root / "model_best.pth.tar")
 
 

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import signal
-import struct
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ import torch
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from stand_ins import idx_bytes
 from training import tiny
 from translution import load
 from translution.cli import COMMANDS, main
@@ -42,9 +42,8 @@ def home(tmp_path_factory):
 def test_idx_files_train_on_a_static_canvas_and_are_scored_on_a_dynamic_one(cli, tmp_path):
     for name, count in (("train", 30), ("t10k", 8)):
         images, labels = tiny.stripes(count, 3)
-        header = struct.pack(">4I", 2051, count, 8, 8)
-        (tmp_path / f"{name}-images-idx3-ubyte.gz").write_bytes(gzip.compress(header + images.tobytes()))
-        (tmp_path / f"{name}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, count) + bytes(labels.tolist()))
+        (tmp_path / f"{name}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(images)))
+        (tmp_path / f"{name}-labels-idx1-ubyte").write_bytes(idx_bytes(labels))
     run = tmp_path / "run"
     shown = cli("train", tmp_path, "--out", run, "--canvas", "static", "--steps", 2, *tiny.flags(tiny.MODEL))
     assert "no validation split" in shown.err

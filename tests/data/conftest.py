@@ -1,9 +1,10 @@
 import gzip
-import struct
 
 import numpy as np
 import pytest
 from PIL import Image
+
+from stand_ins import idx_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +51,7 @@ def write_idx():
         labels = (np.arange(count) % 2).astype(np.uint8)
         folder.mkdir(exist_ok=True)
         for role, array in (("images", images), ("labels", labels)):
-            content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+            content = idx_bytes(array)
             name = f"{prefix}-{role}-idx{array.ndim}-ubyte" + (".gz" if packed else "")
             (folder / name).write_bytes(gzip.compress(content) if packed else content)
         return images, labels
