@@ -95,9 +95,9 @@ struct Planes {
   static Index odd(Index floats) { return (round_up(floats, 16) / 16 | 1) * 16; }
 };
 
-class Worker {
+class TileWorker {
  public:
-  explicit Worker(const ConvolutionCall& call)
+  explicit TileWorker(const ConvolutionCall& call)
       : call_(call),
         most_(std::min<Index>(call.grad ? 96 : 48, round_up(call.tiles(), kColumns))),
         inputs_(most_, call.inputs),
@@ -205,7 +205,7 @@ inline void add_gradients(const ConvolutionCall& call, const std::deque<Planes>&
 inline void run_convolution(const ConvolutionCall& call) {
   using namespace winograd;
   const Index threads = std::clamp<Index>(call.tiles() / (call.grad ? 24 : 8), 1, call.threads);
-  std::deque<Worker> workers;
+  std::deque<TileWorker> workers;
   for (Index part = 0; part < threads; ++part) workers.emplace_back(call);
   if (call.taps) {
     const Planes taps(call.inputs, call.outputs);

@@ -2,6 +2,7 @@
 #include "activation.h"
 #include "attention.h"
 #include "batch_norm.h"
+#include "block_step.h"
 #include "convolution.h"
 #include "cross_entropy.h"
 #include "decoding.h"
@@ -54,6 +55,8 @@ EXPORT int step(const StepCall* call) { return call->valid() ? guarded([=] { run
 EXPORT int layer_step(const LayerStepCall* call) {
   return call->step.valid() && call->dim > 0 ? guarded([=] { run_layer_step(*call); }) : kInvalid;
 }
+
+EXPORT int block_step(const BlockStepCall* call) { return call->valid() ? guarded([=] { BlockStep(*call).run(); }) : kInvalid; }
 
 EXPORT int attention(const AttentionCall* call) { return call->valid() ? guarded([=] { run_attention(*call); }) : kInvalid; }
 
@@ -112,7 +115,7 @@ EXPORT const char* fields(const char* name) {
   FIELDS_OF(Call) FIELDS_OF(Side) FIELDS_OF(View) FIELDS_OF(PointCall)
   FIELDS_OF(DenseCall) FIELDS_OF(StepCall) FIELDS_OF(LayerStepCall) FIELDS_OF(AttentionCall) FIELDS_OF(WindowCall)
   FIELDS_OF(MatmulCall) FIELDS_OF(Matrices) FIELDS_OF(NormCall) FIELDS_OF(ActivationCall) FIELDS_OF(CrossEntropyCall)
-  FIELDS_OF(ConvolutionCall) FIELDS_OF(BatchNormCall) FIELDS_OF(MaxPoolCall)
+  FIELDS_OF(BlockStepCall) FIELDS_OF(ConvolutionCall) FIELDS_OF(BatchNormCall) FIELDS_OF(MaxPoolCall)
   return nullptr;
 }
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from cases import assert_agrees, assert_autocast_matches_reference, assert_matches_reference, results
+from models.test_block_step import model_of, steps_in_the_kernel
 from ops.test_fused import assert_follows, assert_near
 from ops.test_maps import check_convolution, check_norm_and_pool, check_weighted_loss
 from translution import AlphaTranslution, PointTranslution, Translution, create_mixer
@@ -41,6 +42,7 @@ def check_every_kernel():
         with torch.no_grad():
             found = torch.cat([layer(token, cache=cache) for token in x.split(1, 1)], 1)
         assert_agrees({"y": found}, {"y": results(layer, x, "reference", torch.float64)["y"]}, 2e-5)
+    assert all(steps_in_the_kernel(model_of(dim=134, heads=3), torch.randint(23, (3, 9))))
     for dim in (6, 32):
         layer, x, places = PointTranslution(dim, 2, cutoff=1.5), torch.randn(12, dim), torch.randn(12, 3)
         expected = results(layer, x, "reference", torch.float64, positions=places.double())

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module
 
+from translution.layers.core.base import is_watched
 from translution.layers.core.softmax import Call
 from translution.ops import library, native
 from translution.ops.kernel import are_real
@@ -15,9 +15,7 @@ from translution.ops.relative import step
 
 def _is_plain(linear: Any, biased: bool) -> bool:
     """Whether nobody could tell that it was not called: no adapter, quantiser or hook has been put on it."""
-    if type(linear) is not nn.Linear or linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
-        return False
-    return (linear._parameters["bias"] is not None) == biased
+    return type(linear) is nn.Linear and not is_watched(linear) and (linear._parameters["bias"] is not None) == biased
 
 
 def decode(layer: Any, call: Call) -> Tensor | None:
@@ -27,7 +25,7 @@ def decode(layer: Any, call: Call) -> Tensor | None:
         return None
     if layer.rope or layer.relative != "qkv" or dropout or need_weights or call.outputs or pairs.mask is not None:
         return None
-    if pairs.bias is not None or module._global_forward_hooks or module._global_forward_pre_hooks:
+    if pairs.bias is not None:
         return None
     linears = proj, down, up, out = layer.proj, layer.down, layer.up, layer.out
     if x.shape[1] != 1 or len(x) > step.LARGEST_BATCH or not all(_is_plain(part, part is out) for part in linears):
@@ -46,7 +44,7 @@ def decode(layer: Any, call: Call) -> Tensor | None:
         return None
 
     x, y, pointers = x.contiguous(), x.new_empty(batch, 1, dim), [weight.data_ptr() for weight in weights]
-    views = [(start + 4 * held[1] * strides[2], strides) for start, strides, _ in map(native.view, held[0])]
+    views = native.views_from(*held)
     sizes = batch, heads, heads // layer.kv_heads, len(key_rows), layer.head_dim, layer.rank, rows
     attention = *sizes, torch.get_num_threads(), layer.head_dim**-0.5 / 2, address, *pointers[:3], (), (), *views
     arguments = library.struct("LayerStepCall")(attention, dim, x.data_ptr(), *pointers[3:], y.data_ptr())

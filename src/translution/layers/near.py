@@ -66,7 +66,7 @@ class Near(TokenMixer):
         if cache is not None:
             held = min(self.stencil.behind[0], seen)
             cache.seen += x.shape[1]
-            x, sizes = cache.recent("x", x, held), (held + x.shape[1],)
+            x, sizes = cache.recent((self.dim,), x, held), (held + x.shape[1],)
             if x.shape[1] == held + 1 == len(self.near_weight) and (mask is None or mask.ndim == 2):  # one whole window
                 return gate * (x * self.near_weight.flip(0)).sum(1, keepdim=True).to(gate.dtype)
         first, outputs = seen - held, (held + start, held + stop)

@@ -42,6 +42,11 @@ def view(x: Tensor) -> tuple[int, tuple[int, ...], bool]:
     return x.data_ptr(), strides[:3] if len(strides) == 4 else (strides[0], 0, strides[1]), x.dtype == torch.bfloat16
 
 
+def views_from(buffers: list[Tensor], token: int) -> list[tuple[int, tuple[int, ...]]]:
+    """The `View`s of float32 tensors that start at this token."""
+    return [(start + 4 * token * strides[2], strides) for start, strides, _ in map(view, buffers)]
+
+
 def last_contiguous(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 

@@ -144,6 +144,12 @@ class Mixer(nn.Module):
         return x.where(present[:, tokens - x.shape[1] :, None], 0)
 
 
+def is_watched(module: nn.Module) -> bool:
+    """Whether someone could tell that a kernel did its work: it has a hook, or a `forward` was put on it."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(hooked or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
 def token_span(x: Tensor, start: int, stop: int) -> Tensor:
     """Along the last axis but one. It is a copy, as a slice's strides tie an export from one example to that batch."""
     return x[..., start:stop, :].clone(memory_format=torch.contiguous_format)

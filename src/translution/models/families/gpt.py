@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from translution.layers.core.cache import Cache
 from translution.models.base import check_mask
+from translution.models.block_step import decode
 from translution.models.config import GPTConfig
 from translution.models.families.generation import ModelCache, Sampler, stream_tokens
 from translution.models.families.text import TextModel
@@ -57,7 +58,8 @@ class GPT(TextModel):
             x = self._run_blocks(x, (tokens - 1, tokens) if last_only else None, **options)
         else:
             for block, layer_cache in zip(self.blocks, cache.layers, strict=True):
-                x = block(x, cache=layer_cache, **options)
+                y = decode(block, x, options["first"], layer_cache) if self.lean and mask is None else None
+                x = block(x, cache=layer_cache, **options) if y is None else y
             cache.length += tokens
             x = self.norm(x[:, -1:] if last_only else x)
         x = self.head_norm(x)
