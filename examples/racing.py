@@ -25,7 +25,6 @@ from translution.training.speed.process import memory_kept
 from translution.training.step import compute_gradient, update
 from translution.training.world import World, choose_device
 
-SEARCH = 0.4  # of the steps, in which rates are compared
 TIMING = 2.0  # seconds for each model
 
 # A NamedTuple with an `entry`, `precision`, `timed_on`, `lr`, `steps` and `seed`. With no steps it stands for a pace.
@@ -97,16 +96,17 @@ class Race:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             return self.add(trial, **{name: round(value, 4) for name, value in learner.scores().items()})
 
-    def short_score(self, trial: Trial) -> float:
-        return self.result(trial._replace(steps=round(SEARCH * trial.steps)))["val"]
+    def short_score(self, share: float, trial: Trial) -> float:
+        return self.result(trial._replace(steps=round(share * trial.steps)))["val"]
 
     def run(self, models: Sequence[Trial], args: argparse.Namespace, best: Callable[..., Any]) -> None:
         """`best` is `min` or `max`."""
         with memory_kept(), torch._dynamo.config.patch(recompile_limit=64):
             full = [model._replace(steps=round(args.seconds / pace)) for model, pace in self.paces(models).items()]
+            short = partial(self.short_score, args.search)
             for entry in dict.fromkeys(model.entry for model in models):
                 sizes = [[trial._replace(lr=lr) for lr in args.rates] for trial in full if trial.entry == entry]
-                tuned = [best(own, key=self.short_score) if len(own) > 1 else own[0] for own in sizes]
+                tuned = [best(own, key=short) if len(own) > 1 else own[0] for own in sizes]
                 chosen = best(tuned, key=lambda trial: self.result(trial)["val"])
                 tests = [self.result(chosen._replace(seed=seed))["test"] for seed in range(args.seeds)]
                 about = f"{entry}, {chosen.dim} × {chosen.depth}, {chosen.steps} steps at {chosen.lr}"
@@ -123,6 +123,7 @@ def parser_for(about: str | None, entries: Sequence[str], sizes: list[str], **sh
     parser.add_argument("--entries", nargs="+", choices=entries, default=[*entries])
     parser.add_argument("--sizes", nargs="+", default=sizes, help="each a dim and a depth")
     parser.add_argument("--rates", nargs="+", type=float, default=[0.005, 0.01, 0.02])
+    parser.add_argument("--search", type=float, default=0.4, help="the share of the steps in which rates are compared")
     for name, default in (shared | {"seconds": 60.0, "seeds": 3, "precision": "float32", "timed_on": "cpu"}).items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
     parser.add_argument("--device", help="which trains; by default the one that is timed")

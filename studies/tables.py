@@ -4,9 +4,11 @@
 
 Each folder of `translution compare` that is given is first copied to figures/, under the folder's name. A page asks
 for a table with `<!-- figures: headline -->`, `<!-- figures: paper -->` or `<!-- figures: NAME... +COLUMN... -->`,
-which sets those studies side by side. It asks for a picture by showing `NAME.svg`.
+which sets those studies side by side. It asks for a picture by showing `NAME.svg`. The name `lm` stands for lm.csv,
+which has a row for each seed of the language models' race.
 """
 
+import csv
 import json
 import re
 import statistics
@@ -113,18 +115,54 @@ def cpu_seconds(entry: Record) -> float:
     return statistics.fmean(run["cpu_seconds"] for run in entry["runs"])
 
 
-def picture(results: Record, path: Path) -> str:
-    """Each entry's score against its training time. It is drawn anew only if those changed, as matplotlibs differ."""
+def race() -> dict[tuple[int, str], list[Record]]:
+    """The seeds' rows, by minutes and model."""
+    seeds: dict[tuple[int, str], list[Record]] = {}
+    for row in csv.DictReader((HERE / "figures" / "lm.csv").read_text(encoding="utf-8").splitlines()):
+        seeds.setdefault((int(row["minutes"]), row["model"]), []).append(row)
+    return seeds
+
+
+def race_means() -> dict[tuple[int, str], float]:
+    return {key: statistics.fmean(float(row["test"]) for row in rows) for key, rows in race().items()}
+
+
+def race_table() -> Lines:
+    means, lines = race_means(), []
+    for (minutes, model), rows in race().items():
+        steps = " / ".join(dict.fromkeys(f"{int(row['steps']):,}" for row in rows))
+        tests, mean = ", ".join(f"{float(row['test']):.3f}" for row in rows), means[minutes, model]
+        lead = "" if model == "lm" else f"{1 - means[minutes, 'lm'] / mean:.1%}"
+        lines.append([model, str(minutes), rows[0]["size"], steps, tests, f"{mean:.3f}", lead])
+    titles = ["model", "minutes", "dim × depth", "steps", "test bits per byte, by seed", "mean", "the lm is lower by"]
+    return [titles, *lines]
+
+
+def race_picture(path: Path) -> str:
+    points: dict[str, list[tuple[float, float]]] = {}
+    for (minutes, model), mean in race_means().items():
+        points.setdefault("translution" if model == "lm" else model, []).append((minutes, mean))
+    lines = [Series(number, *line, separate=True) for number, line in enumerate(points.items())]
+    return picture(lines, path, "minutes of training on two cores", "test bits per byte", "min", log_x=True)
+
+
+def study_picture(path: Path) -> str:
+    results = finished(path.stem)
     dots = [
         Series(number, entry["name"], [(cpu_seconds(entry), score[0])], score[1])
         for number, entry in enumerate(results["entries"])
         if (score := summary(entry, results["split"], results["metric"]))
     ]
-    figures = "; ".join(f"{dot.name}: {dot.points[0][1]:.4g} after {dot.points[0][0]:.0f} s" for dot in dots)
+    return picture(dots, path, "CPU seconds a run", quality_title(results), "s")
+
+
+def picture(series: list[Series], path: Path, x_title: str, y_title: str, unit: str, log_x: bool = False) -> str:
+    """Scores against training time. It is drawn anew only if those changed, as matplotlibs differ."""
+    figures = "; ".join(f"{one.name}: {y:.4g} after {x:.0f} {unit}" for one in series for x, y in one.points)
     description = f"<desc>{escape(figures)}</desc>"
     if path.exists() and description in (drawn := path.read_text(encoding="utf-8")):
         return drawn
-    opening, _, marks = chart(dots, "CPU seconds a run", quality_title(results)).partition(">")
+    opening, _, marks = chart(series, x_title, y_title, log_x=log_x).partition(">")
     backdrop = '<rect width="100%" height="100%" fill="white"/>'
     return f'{opening} xmlns="http://www.w3.org/2000/svg" width="700" color="black">{description}{backdrop}{marks}\n'
 
@@ -133,7 +171,7 @@ def generated() -> Iterator[tuple[Path, str]]:
     """Every page and picture, with the text that the stored figures give it."""
 
     def table(match: re.Match[str]) -> str:
-        view = {"headline": headline, "paper": paper}.get(match[2])
+        view = {"headline": headline, "paper": paper, "lm": race_table}.get(match[2])
         return match[1] + markdown_table(view() if view else side_by_side(match[2].split()), left=1)
 
     for path in PAGES:
@@ -141,7 +179,7 @@ def generated() -> Iterator[tuple[Path, str]]:
         yield path, TABLE.sub(table, page)
         for name in PICTURE.findall(page):
             file = HERE.parent / "docs" / f"{name}.svg"
-            yield file, picture(finished(name), file)
+            yield file, race_picture(file) if name == "lm" else study_picture(file)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class Series(NamedTuple):
     name: str
     points: Sequence[Sequence[float]]
     spread: float | None = None  # of a single point's y
+    separate: bool = False  # whether each point is a run of its own, and gets a dot
 
 
 def colour(number: int) -> str:
@@ -86,12 +87,13 @@ def _draw(series: Sequence[Series], x_title: str, y_title: str, log_x: bool, sho
     )
     for one in series:
         x, y = zip(*one.points, strict=True)
-        axes.plot(x, y, "o" if len(x) == 1 else "-", color=colour(one.number), gid=f"entry-{one.number}-marks")
+        style = "o" if len(x) == 1 else "o-" if one.separate else "-"
+        axes.plot(x, y, style, color=colour(one.number), gid=f"entry-{one.number}-marks")
         if one.spread:
             bar = [y[0] - one.spread, y[0] + one.spread]
             axes.plot([x[0], x[0]], bar, color=colour(one.number), gid=f"entry-{one.number}-spread")
     (left, low), (right, high) = axes.dataLim.get_points()
-    _scale(axes, "x", log_x and 0 < 10 * left < right, short)
+    _scale(axes, "x", log_x and 0 < 10 * left <= right, short)
     _scale(axes, "y", show_y is short and 0 < 10 * low < high, show_y)
     axes.autoscale_view()
     ends = axes.transData.transform([one.points[-1] for one in series])
