@@ -179,6 +179,13 @@ def test_a_very_short_text_gets_a_smaller_model(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("steps", "epochs", "lr"), [(900, 4, 0.01), (900, 8, 0.005), (100, 40, 0.01), (400, 80, 0.0025)]
+)
+def test_repeating_a_text_lowers_the_rate_but_leaves_enough_to_learn_it(steps, epochs, lr):
+    assert rules.LM.values(rules.LM.sizes[0], {}, steps, epochs)["lr"] == lr
+
+
+@pytest.mark.parametrize(
     ("steps", "begun_at", "emptied"), [(14, 0, []), (15, 0, [10]), (34, 0, [10, 20]), (30, 13, [14, 20]), (19, 8, [10])]
 )
 def test_ngrams_start_each_epoch_afresh_if_they_can_fill_up_again(steps, begun_at, emptied):

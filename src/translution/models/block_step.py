@@ -40,8 +40,8 @@ def decode(block: Any, x: Tensor, first: Tensor, cache: Cache) -> Tensor | None:
     if not (are_real(*weights) and native.takes(mixer.backend, native.FLOAT32, x, first, *weights)):
         return None
 
-    position, keys = cache.seen, cache.seen - cache.start + 1
-    held, attention = min(taps - 1, position), ()
+    position, keys, held = cache.seen, cache.seen - cache.start + 1, min(taps - 1, cache.seen)
+    attention: tuple[Any, ...] = ()
     if attends:
         room = cache.reserve([(batch, mixer.kv_heads, mixer.head_dim)] * 2, mixer.geometry.axes[0].max_distance)
         if room is None:

@@ -22,8 +22,10 @@ def _lm_by_length(values: Values, steps: int, epochs: float) -> Values:
     """The n-grams get a row for every four tokens that they meet between two emptyings."""
     tokens = steps * values["batch_size"] * values["context"] / max(1, epochs)
     rows = 2 ** min(18, max(10, round(math.log2(tokens / 4))))
-    repeated = {"dropout": 0.1, "weight_decay": 0.3, "lr": float(f"{values['lr'] * 4 / epochs:.2g}")}
-    return {"ngrams": rows, **(repeated if epochs > 5 else {})}
+    if epochs <= 5:
+        return {"ngrams": rows}
+    share = min(1, max(LM.epochs / epochs, LM.fewest_steps / steps))  # to move as far as a run with no --time
+    return {"ngrams": rows, "dropout": 0.1, "weight_decay": 0.3, "lr": float(f"{values['lr'] * share:.2g}")}
 
 
 def _encoder_by_length(values: Values, steps: int, epochs: float) -> Values:
