@@ -68,6 +68,19 @@ def test_notepads_encodings_and_gzip_change_nothing(tmp_path, encoding):
     assert bytes(whole(tmp_path / "a.txt.gz")) == text.encode()
 
 
+@pytest.mark.parametrize("name", ["train.fr.gz", "enwik8.gz", "PLAYS.GZ"])
+def test_a_gzipped_text_is_read_under_any_name(tmp_path, name):
+    (tmp_path / name).write_bytes(gzip.compress(TEXT.encode()))
+    assert bytes(whole(tmp_path / name)) == TEXT.encode()
+    assert open_data(tmp_path / name).kind.holds == "text"
+
+
+@pytest.mark.parametrize("name", ["train.bin.gz", "x.npy.gz", "ALL.TAR.GZ"])
+def test_a_gzipped_binary_is_not_taken_for_text(tmp_path, name, refused):
+    (tmp_path / name).write_bytes(gzip.compress(TEXT.encode()))
+    refused(lambda: open_data(tmp_path / name), name, "unpack")
+
+
 @pytest.mark.parametrize("text", ["déjà vu", "Ação e coração", "Þetta er góður dagur", "25°C ± 2", "l’école…"])
 def test_windows_1252_is_read_however_short_the_text(tmp_path, text):
     (tmp_path / "a.txt").write_text(text, "cp1252")

@@ -41,8 +41,9 @@ _EXPECTED = (
     "class folders of images, images beside masks, IDX or .npz files, text files, a table with labels, XYZ files, or "
     "token files"
 )
+_GZIPPED = (".tar.gz", ".bin.gz", ".npy.gz", ".npz.gz")  # any other is read as text
 _NOT_READ = {
-    "is an archive; unpack it first": (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"),
+    "is an archive; unpack it first": (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar", *_GZIPPED),
     "is a spreadsheet; save it as CSV": (".xlsx", ".xls", ".ods"),
 }
 
@@ -93,7 +94,7 @@ def _reader(found: Found, kinds: Sequence[type[Kind]]) -> Reader | None:
 def _refusal(path: Path) -> str | None:
     if is_picture(path.name) or ending(path) == ".npy":
         return f"has no labels; expected {_EXPECTED}"
-    return next((cause for cause, endings in _NOT_READ.items() if ending(path) in endings), None)
+    return next((cause for cause, endings in _NOT_READ.items() if path.name.lower().endswith(endings)), None)
 
 
 def _found(given: str | os.PathLike[str], reading: Reading) -> Found:
