@@ -17,6 +17,8 @@ from translution import create_model
 from translution.data.images import pictures
 from translution.data.images.augment import shifted
 from translution.data.pipeline import open_data
+from translution.models.families import stages
+from translution.ops.maps.max_pool import max_pool
 from translution.runs.folder import read_run
 
 SMALL = {"dim": 16, "quiet": True, "batch_size": 32}
@@ -37,16 +39,25 @@ def test_any_size_on_any_axes_and_an_answer_ignores_its_batch(size, pool, views)
 
 @pytest.mark.parametrize("mixer", ["conv", "depthwise", "alpha+attention:position=rope", "gmlp"])
 @pytest.mark.parametrize("options", [{}, {"pool": "none"}, {"downsample": "after"}], ids=str)
-def test_the_kernels_follow_float64_and_reach_every_parameter(mixer, options, tmp_path):
+def test_the_kernels_follow_float64_and_reach_every_parameter(mixer, options, tmp_path, monkeypatch):
+    def same_winners(maps, rank):
+        """Rounding decides a near tie, and with it where a gradient goes. So float64 pools float32's values."""
+        if maps.dtype == torch.float32:
+            pooled.append(maps.detach().double())
+            return max_pool(maps, rank)
+        assert_close(rounded := pooled.pop(0), maps, rtol=2e-4, atol=2e-4)
+        return max_pool(maps + (rounded - maps).detach(), rank)
+
     model, x = pyramid(24, mixer=mixer, views=2, **options).train(), torch.randn(6, 3, 24, 24)
     model.whiten(x)
     translution.save(model, tmp_path)
-    exact, found = translution.load(tmp_path, dtype=torch.float64).train(), []
+    exact, found, pooled = translution.load(tmp_path, dtype=torch.float64).train(), [], []
+    monkeypatch.setattr(stages, "max_pool", same_winners)
     for own, inputs in ((model, x), (exact, x.double())):
         torch.manual_seed(0)
         found.append([*torch.autograd.grad(own(inputs).square().mean(), [*own.parameters()]), *own.buffers()])
     assert all(own.any() for own in found[0])
-    assert_close(*found, rtol=2e-3, atol=2e-3, check_dtype=False)
+    assert_close(*found, rtol=2e-4, atol=2e-4, check_dtype=False)
 
 
 @pytest.mark.parametrize(
